@@ -1,0 +1,1 @@
+"""The processes of a server, and the mailbox through which they talk."""

@@ -1,0 +1,99 @@
+"""What every supervised process does around its actor: be born, beat, and report its own end."""
+
+import ctypes
+import logging
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Awaitable, Callable
+from types import UnionType
+from typing import Generic, NoReturn
+
+import attrs
+import msgspec
+import trio
+
+from bulkhead.actors.mailbox import Mailbox, Port
+from bulkhead.actors.roster import M
+from bulkhead.messages.base import Role
+from bulkhead.messages.config import StartError
+from bulkhead.messages.faults import Faulted, FaultKind
+from bulkhead.messages.lifecycle import Heartbeat, Launch, StartRefused
+
+HEARTBEAT_INTERVAL_S = 0.5
+PR_SET_PDEATHSIG = 1
+
+
+class ActorFault(Exception):
+    """Raised by an actor that can describe its own fault."""
+
+    def __init__(self, report: Faulted) -> None:
+        super().__init__(report.error)
+        self.report = report
+
+
+@attrs.frozen
+class Actor(Generic[M]):
+    role: Role
+    accepts: UnionType
+    run: Callable[[Mailbox[M], Launch], Awaitable[None]]
+    """Sends `Ready` once it can do its job, and never returns."""
+
+    async def live(self, port: Port[M], launch: Launch) -> None:
+        """Runs the actor until it fails, and tells the supervisor why it did."""
+        mailbox = Mailbox(port)
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(_beat, mailbox)
+                await self.run(mailbox, launch)
+        except ExceptionGroup as group:
+            mailbox.send(Role.SUPERVISOR, _last_words(group))
+
+    def main(self) -> NoReturn:
+        """The entry point of the actor's process."""
+        _die_with_parent(int(sys.argv[1]))
+        launch = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Launch)
+        configure_logging(self.role, launch.config.log_level)
+        with Port[M](launch.directory, launch.epoch, self.accepts) as port:
+            trio.run(self.live, port, launch)
+        # No orderly exit: a thread may be stuck in a hung step, or the CUDA context be dead.
+        os._exit(1)
+
+
+def configure_logging(role: Role, level: str) -> None:
+    logging.basicConfig(format=f"%(asctime)s %(levelname)-7s {role:<10} %(message)s")
+    logging.getLogger("bulkhead").setLevel(level.upper())
+
+
+def describe(error: BaseException, kind: FaultKind = FaultKind.EXCEPTION) -> Faulted:
+    first_line = next(iter(str(error).splitlines()), "")[:500]
+    return Faulted(
+        kind=kind,
+        error=f"{type(error).__name__}: {first_line}".encode(errors="replace").decode(),
+        traceback="".join(traceback.format_tb(error.__traceback__)),
+    )
+
+
+def _last_words(error: BaseException) -> Faulted | StartRefused:
+    match error:
+        case BaseExceptionGroup():
+            return _last_words(error.exceptions[0])
+        case StartError():
+            return StartRefused(str(error))
+        case ActorFault():
+            return error.report
+        case _:
+            return describe(error)
+
+
+async def _beat(mailbox: Mailbox[M]) -> None:
+    while True:
+        mailbox.send(Role.SUPERVISOR, Heartbeat())
+        await trio.sleep(HEARTBEAT_INTERVAL_S)
+
+
+def _die_with_parent(parent_pid: int) -> None:
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent_pid:  # it died before the line above
+        os._exit(1)

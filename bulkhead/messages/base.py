@@ -1,0 +1,47 @@
+"""The base of every message, and how actors are named."""
+
+import enum
+from array import array
+from collections.abc import Iterable
+from typing import TypeAlias
+
+import msgspec
+
+
+class Record(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A part of a message."""
+
+
+class Message(Record, frozen=True, tag=True):
+    """Something that arrives in an inbox."""
+
+
+class Role(enum.StrEnum):
+    SUPERVISOR = "supervisor"
+    GATEWAY = "gateway"
+    TOKENIZER = "tokenizer"
+    SCHEDULER = "scheduler"
+    EXECUTOR = "executor"
+    STANDBY = "standby"
+
+
+Epoch: TypeAlias = int
+"""Names one incarnation of one actor. A server never gives out the same epoch twice."""
+
+SUPERVISOR_EPOCH: Epoch = 0
+OPERATOR_EPOCH: Epoch = -1
+"""The sender of what `bulkhead restart` and `bulkhead stop` post to the supervisor."""
+
+Outgoing: TypeAlias = tuple[Role, Message]
+"""What a core hands to its shell to send."""
+
+Packed: TypeAlias = bytes
+"""Native int32 values. Unlike a list, they cost nothing to decode."""
+
+
+def pack(values: Iterable[int]) -> Packed:
+    return array("i", values).tobytes()
+
+
+def unpack(packed: Packed) -> "array[int]":
+    return array("i", packed)

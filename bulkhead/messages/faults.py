@@ -1,0 +1,155 @@
+"""What is said about a fault, from the first report to the stored record."""
+
+import enum
+from typing import Literal, TypeAlias
+
+import msgspec
+
+from bulkhead.messages.base import Epoch, Message, Packed, Record
+from bulkhead.messages.requests import RequestId, Sampling
+
+
+class FaultKind(enum.StrEnum):
+    ILLEGAL_ACCESS = "illegal_access"
+    DEVICE_ASSERT = "device_assert"
+    DEVICE_ERROR = "device_error"
+    OUT_OF_MEMORY = "out_of_memory"
+    BAD_BATCH = "bad_batch"
+    EXCEPTION = "exception"
+    HANG = "hang"
+    STOPPED = "stopped"
+    KILL = "kill"
+    CRASH = "crash"
+    NAN = "nan"
+
+
+class BatchShape(msgspec.Struct, frozen=True):
+    rows: int
+    decode_rows: int
+    tokens: int
+    longest_context: int
+
+
+class Faulted(Message, frozen=True):
+    """An actor's last words."""
+
+    kind: FaultKind
+    error: str
+    traceback: str = ""
+    step: int | None = None
+    fenced: bool = False
+    """Its CUDA context is dead, so a successor need not wait for the process to exit."""
+
+
+class Involved(Record, frozen=True):
+    """A request that an actor was working on when it died."""
+
+    id: RequestId
+    name: str
+    fingerprint: str
+    reached: int
+    """How far it had come, on a scale of the witness's choosing."""
+    goal: int
+    """How far it would have come had the work in flight finished."""
+
+
+class StepRequest(Record, frozen=True):
+    """A request's part in a step, with all that is needed to run it again."""
+
+    name: str
+    tokens: Packed
+    prompt_length: int
+    computed: int
+    count: int
+    sampling: Sampling
+
+
+class LostStep(Record, frozen=True):
+    number: int
+    shape: BatchShape
+    requests: list[StepRequest]
+    """Empty unless crash dumps are on."""
+
+
+class Interrupted(Message, frozen=True):
+    """The witness's account of a death, which the supervisor always answers with a `Verdict`.
+
+    The scheduler witnesses an executor's death; the gateway, a tokenizer's or a scheduler's.
+    """
+
+    dead: Epoch
+    requests: list[Involved]
+    steps: list[LostStep] = []
+
+
+class Verdict(Message, frozen=True):
+    dead: Epoch
+    incident: str = ""
+    isolate: list[RequestId] = []
+    """Run these one at a time, with nothing else in flight, until each has reached its goal."""
+    convicted: list[RequestId] = []
+
+    @property
+    def error(self) -> str:
+        """What a convicted request's client is told."""
+        return (
+            f"this request repeatedly faulted the server and was ended (incident {self.incident})"
+        )
+
+
+class Resumed(Message, frozen=True):
+    """The witness saw work go on after a death, or had none to go on with."""
+
+    dead: Epoch
+    stall_ms: float
+    recomputed_tokens: int = 0
+
+
+class NonFiniteSeen(Message, frozen=True):
+    step: int
+    shape: BatchShape
+    retried: list[str]
+    failed: list[str]
+
+
+InjectedKind: TypeAlias = Literal[
+    "illegal_access",
+    "device_assert",
+    "out_of_memory",
+    "exception",
+    "hang",
+    "kill",
+    "nan",
+    "corrupt_kv",
+    "poison",
+]
+
+
+class Inject(Message, frozen=True):
+    kind: InjectedKind
+    rank: int = 0
+    token_id: int | None = None
+
+
+class Incident(msgspec.Struct, frozen=True, kw_only=True):
+    """One fault, as `/incidents` shows it and as it is stored. Never holds prompt text."""
+
+    version: int = 1
+    id: str
+    time: str
+    """ISO 8601, in UTC."""
+    actor: str
+    rank: int | None
+    kind: FaultKind
+    error: str
+    likely_cause: str
+    action: str
+    requests: list[str] = []
+    convicted: list[str] = []
+    step: int | None = None
+    batch: BatchShape | None = None
+    stall_ms: float | None = None
+    """None until the streams have gone on."""
+    recomputed_tokens: int = 0
+    traceback: str = ""
+    crash_dump: str | None = None

@@ -1,0 +1,62 @@
+"""What each actor accepts. Anything else fails to decode."""
+
+from typing import TypeAlias
+
+from bulkhead.messages.faults import Faulted, Inject, Interrupted, NonFiniteSeen, Resumed, Verdict
+from bulkhead.messages.lifecycle import (
+    Drained,
+    Heartbeat,
+    IncidentsChanged,
+    PeerDown,
+    PeerUp,
+    Promote,
+    Ready,
+    Restart,
+    ServerStatus,
+    Shutdown,
+    StartRefused,
+    Stop,
+)
+from bulkhead.messages.requests import (
+    Cancel,
+    Decoded,
+    Encode,
+    Encoded,
+    EncodeRefused,
+    Generate,
+    Linked,
+    Load,
+    Sampled,
+    Submit,
+)
+from bulkhead.messages.steps import Step, StepFinished, Verified, Verify
+
+ToGateway: TypeAlias = (
+    PeerUp
+    | PeerDown
+    | Linked
+    | Encoded
+    | EncodeRefused
+    | Decoded
+    | Load
+    | Verdict
+    | ServerStatus
+    | IncidentsChanged
+    | Shutdown
+)
+ToTokenizer: TypeAlias = PeerUp | PeerDown | Encode | Generate | Cancel | Sampled
+ToScheduler: TypeAlias = PeerUp | PeerDown | Submit | Cancel | StepFinished | Verified | Verdict
+ToExecutor: TypeAlias = PeerUp | PeerDown | Promote | Verify | Step | Inject
+ToSupervisor: TypeAlias = (
+    Ready
+    | StartRefused
+    | Heartbeat
+    | Faulted
+    | Interrupted
+    | Resumed
+    | NonFiniteSeen
+    | Inject
+    | Drained
+    | Restart
+    | Stop
+)

@@ -1,0 +1,125 @@
+"""Between the supervisor and the actors it starts."""
+
+from typing import Literal, TypeAlias
+
+import msgspec
+
+from bulkhead.messages.base import Epoch, Message, Record, Role
+from bulkhead.messages.config import Config, Rung
+from bulkhead.messages.faults import Incident
+
+
+class HeldMemory(Record, frozen=True):
+    """Describes the two allocations that outlive executors: the weights and the KV pool."""
+
+    weight_bytes: int
+    pool_bytes: int
+    pool_tokens: int
+    """Usable tokens, the reserved page not counted."""
+    tied_head: bool
+    """As the checkpoint's files had it, which successors do not open."""
+
+
+class Launch(Record, frozen=True):
+    """All that a new actor is told. It arrives on standard input."""
+
+    config: Config
+    directory: str
+    epoch: Epoch
+    descriptors: tuple[int, ...] = ()
+    """Inherited. For the gateway, the listening socket. For an executor, the weights and the pool
+    if `memory` is set, else a Unix socket through which to hand them over once it has made them."""
+    memory: HeldMemory | None = None
+
+
+class Ready(Message, frozen=True):
+    """The actor can do its job. An executor then waits for `Promote`."""
+
+    memory: HeldMemory | None = None
+    """From an executor that made the memory; the descriptors were sent just before."""
+
+
+class StartRefused(Message, frozen=True):
+    """The actor met a `StartError`."""
+
+    reason: str
+
+
+class Heartbeat(Message, frozen=True):
+    pass
+
+
+class Promote(Message, frozen=True):
+    """No one else can write to the pool any more: take it."""
+
+    poison_tokens: tuple[int, ...] = ()
+
+
+class PeerUp(Message, frozen=True):
+    """Delivered before anything that the peer sent."""
+
+    role: Role
+    epoch: Epoch
+    pool_tokens: int = 0
+    """An executor's usable KV tokens."""
+
+
+class PeerDown(Message, frozen=True):
+    """Nothing from the peer is delivered after this, and what is sent to it is dropped."""
+
+    role: Role
+    epoch: Epoch
+
+
+class ActorStatus(msgspec.Struct, frozen=True):
+    name: str
+    role: Role
+    rank: int | None
+    replica: int | None
+    pid: int | None
+    state: Literal["starting", "ready", "stopping"]
+    restarts: int
+
+
+ServerState: TypeAlias = Literal["starting", "ready", "recovering", "failing", "draining"]
+"""Requests are accepted when "ready" and "recovering". "failing": a replacement did not start."""
+
+
+class ServerStatus(Message, frozen=True):
+    """Sent to the gateway before it accepts a connection, and whenever it changes."""
+
+    state: ServerState
+    actors: list[ActorStatus] = []
+    pool_tokens: int = 0
+    degraded: list[Rung] = []
+    refusals: dict[str, str] = {}
+    """Fingerprints of convicted requests, with the incident of each."""
+
+
+class IncidentsChanged(Message, frozen=True):
+    """New or updated records. A new gateway is sent all that are kept."""
+
+    incidents: list[Incident]
+
+
+MAX_INCIDENTS = 200
+
+
+class Shutdown(Message, frozen=True):
+    """To the gateway: fail every live request with this error, then say `Drained`."""
+
+    error: str
+
+
+class Drained(Message, frozen=True):
+    """The server is draining or shutting down, and the gateway has written its last reply."""
+
+
+class Restart(Message, frozen=True):
+    """A planned handover, asked for by the operator."""
+
+    role: Role
+
+
+class Stop(Message, frozen=True):
+    """Drain and exit, as on SIGTERM."""

@@ -1,0 +1,22 @@
+import os
+
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+if not torch.cuda.is_available():
+    # Read when a kernel is defined, so it must be set before any test module is imported.
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """The folder of a real checkpoint."""
+    return snapshot_download(SMOLLM, allow_patterns=["*.json", "*.safetensors", "*.jinja"])
