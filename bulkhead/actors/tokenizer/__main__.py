@@ -1,0 +1,3 @@
+from bulkhead.actors.tokenizer.actor import TOKENIZER
+
+TOKENIZER.main()

@@ -1,0 +1,188 @@
+"""Tokens to text, one at a time and in constant time, adding up to what a one-shot decode gives.
+
+The output's text starts after the prompt's last whole character.
+"""
+
+import codecs
+import functools
+import itertools
+import json
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, TypeAlias
+
+import attrs
+from tokenizers import Tokenizer
+
+from bulkhead.messages.config import StartError
+
+_MAX_PARTIAL_BYTES = 3
+
+
+class Detokenizer(Protocol):
+    """One request's output."""
+
+    def push(self, token: int) -> str:
+        """The text that this token settles: no later one can change it."""
+
+    def unsettled(self, limit: int) -> str:
+        """The last `limit` of the whole characters that are not settled yet."""
+
+    def flush(self) -> str:
+        """What is left when no more tokens will come."""
+
+
+OpenDetokenizer: TypeAlias = Callable[[Sequence[int], bool], Detokenizer]
+"""Takes the prompt, and whether to skip special tokens."""
+
+
+def detokenizers_for(tokenizer: Tokenizer) -> OpenDetokenizer:
+    # The Python classes do not show what a `Sequence` holds; its JSON state does.
+    decoder = tokenizer.decoder
+    steps = _steps(json.loads(decoder.__getstate__())) if decoder else []
+    added = tokenizer.get_added_tokens_decoder()
+    special = frozenset(number for number, token in added.items() if token.special)
+    if steps == ["ByteLevel"]:
+        return _ByteVocabulary(tokenizer, special).open
+    if "ByteLevel" in steps:
+        raise StartError(f"tokenizer.json: the decoder {' + '.join(steps)} is not supported")
+    return _PieceVocabulary(tokenizer, special, byte_fallback="ByteFallback" in steps).open
+
+
+def _steps(decoder: dict[str, Any]) -> list[str]:
+    if decoder["type"] == "Sequence":
+        return [step for inner in decoder["decoders"] for step in _steps(inner)]
+    return [decoder["type"]]
+
+
+def _split_characters(data: bytes) -> tuple[str, bytes]:
+    """The whole characters, and the start of one that more bytes may complete."""
+    text, used = codecs.utf_8_decode(data, "replace", False)
+    return text, data[used:]
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells printable bytes as themselves and the others from U+0100 up."""
+    spare = itertools.count(0x100)
+    return {
+        chr(byte if chr(byte).isprintable() and byte != ord(" ") else next(spare)): byte
+        for byte in range(256)
+    }
+
+
+class _ByteVocabulary:
+    """Llama 3, Qwen, SmolLM: a token is the same bytes wherever it stands."""
+
+    def __init__(self, tokenizer: Tokenizer, special: frozenset[int]) -> None:
+        alphabet = _byte_alphabet()
+
+        @functools.cache
+        def spell(token: int) -> bytes:
+            spelling: str = tokenizer.id_to_token(token) or ""
+            try:
+                return bytes(alphabet[letter] for letter in spelling)
+            except KeyError:  # an added token, written as plain text
+                return spelling.encode()
+
+        self._spell = spell
+        self._spell_plain = functools.cache(lambda token: b"" if token in special else spell(token))
+
+    def open(self, prompt: Sequence[int], skip_special: bool) -> Detokenizer:
+        spell = self._spell_plain if skip_special else self._spell
+        tail = itertools.islice(filter(None, map(spell, reversed(prompt))), _MAX_PARTIAL_BYTES)
+        _, partial = _split_characters(b"".join(reversed(list(tail))))
+        return _ByteDetokenizer(spell, partial)
+
+
+@attrs.define
+class _ByteDetokenizer:
+    _spell: Callable[[int], bytes]
+    _partial: bytes
+
+    def push(self, token: int) -> str:
+        text, self._partial = _split_characters(self._partial + self._spell(token))
+        return text
+
+    def unsettled(self, limit: int) -> str:
+        return ""
+
+    def flush(self) -> str:
+        return self._partial.decode(errors="replace")
+
+
+class _PieceVocabulary:
+    """SentencePiece and its like: a token's text depends on the token before it, if any."""
+
+    def __init__(self, tokenizer: Tokenizer, special: frozenset[int], byte_fallback: bool) -> None:
+        self._tokenizer = tokenizer
+        self._special = special
+        spellings = {byte: f"<0x{byte:02X}>" for byte in range(256) if byte_fallback}
+        self.byte_tokens: dict[int, bytes] = {
+            token: bytes([byte])
+            for byte, spelling in spellings.items()
+            if (token := tokenizer.token_to_id(spelling)) is not None
+        }
+        words = (n for n in range(tokenizer.get_vocab_size()) if n not in self.byte_tokens)
+        self._any_word = list(itertools.islice(filter(self.is_plain, words), 1))
+
+    def is_known(self, token: int) -> bool:
+        return self._tokenizer.id_to_token(token) is not None
+
+    def is_plain(self, token: int) -> bool:
+        return token not in self._special and self.is_known(token)
+
+    def decode_after(self, before: list[int], tokens: list[int]) -> str:
+        decode = self._tokenizer.decode
+        text: str = decode(before + tokens, skip_special_tokens=False)
+        return text[len(decode(before, skip_special_tokens=False)) :]
+
+    def open(self, prompt: Sequence[int], skip_special: bool) -> Detokenizer:
+        shows = self.is_plain if skip_special else self.is_known
+        backwards: Iterator[int] = filter(shows, reversed(prompt))
+        tail = list(itertools.islice(backwards, _MAX_PARTIAL_BYTES))
+        run = list(itertools.takewhile(self.byte_tokens.__contains__, tail))[::-1]
+        # A byte token cannot stand for the prompt, since it would join the output's first run.
+        detokenizer = _PieceDetokenizer(self, shows, self._any_word if run else tail[:1])
+        _, partial = _split_characters(b"".join(self.byte_tokens[token] for token in run))
+        for token in run[len(run) - len(partial) :]:
+            detokenizer.push(token)
+        return detokenizer
+
+
+@attrs.define
+class _PieceDetokenizer:
+    """A run of byte tokens settles only when it ends: one bad byte turns all of it into U+FFFD."""
+
+    _vocabulary: _PieceVocabulary
+    _shows: Callable[[int], bool]
+    _before: list[int]
+    """The last settled token, if there is one."""
+    _run: list[int] = attrs.field(factory=list)
+    _run_characters: list[str] = attrs.field(factory=list)
+    _run_valid: bool = True
+    _partial: bytes = b""
+
+    def push(self, token: int) -> str:
+        if not self._shows(token):
+            return ""
+        self._run.append(token)
+        if (byte := self._vocabulary.byte_tokens.get(token)) is not None:
+            self._follow_run(self._partial + byte)
+            return ""
+        text = self.flush()
+        self._before, self._run, self._run_characters = [token], [], []
+        self._run_valid, self._partial = True, b""
+        return text
+
+    def _follow_run(self, data: bytes) -> None:
+        text, self._partial = _split_characters(data)
+        self._run_valid &= text.encode() + self._partial == data
+        if text and not self._before and len(self._run) == 1:
+            text = self.flush()  # the decoder may strip a space from the very start
+        self._run_characters += text
+
+    def unsettled(self, limit: int) -> str:
+        whole = self._run_valid and not self._partial
+        return "".join(self._run_characters[-limit:]) if whole else ""
+
+    def flush(self) -> str:
+        return self._vocabulary.decode_after(self._before, self._run)

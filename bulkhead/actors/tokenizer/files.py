@@ -1,0 +1,131 @@
+"""Reads a checkpoint's tokenizer files, in each of the layouts that transformers has written."""
+
+import codecs
+import json
+from pathlib import Path
+from typing import Any, Self
+
+import attrs
+from tokenizers import AddedToken, Tokenizer
+
+from bulkhead.messages.config import StartError
+
+_TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+def read_text(path: Path) -> str:
+    """Takes the byte order marks that Windows editors leave."""
+    try:
+        data = path.read_bytes()
+        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return data.decode("utf-16" if utf16 else "utf-8-sig")
+    except OSError as error:
+        raise StartError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise StartError(f"{path} is not UTF-8 (byte {error.start})") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A file that is not there reads as an empty object."""
+    if not path.exists():
+        return {}
+    try:
+        content = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise StartError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise StartError(f"{path} must hold a JSON object")
+    return content
+
+
+@attrs.frozen
+class TokenizerFiles:
+    tokenizer: Tokenizer
+    special_tokens: dict[str, str]
+    """By the names that templates use, such as `eos_token`."""
+    template: str | None
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        settings = read_json(folder / "tokenizer_config.json")
+        special_tokens = _special_tokens(folder, settings)
+        tokenizer = _tokenizer(folder / "tokenizer.json")
+        _add_listed_tokens(tokenizer, settings, special_tokens)
+        return cls(tokenizer, special_tokens, _template(folder, settings))
+
+    @property
+    def end_token_id(self) -> int | None:
+        token = self.special_tokens.get("eos_token")
+        return None if token is None else self.tokenizer.token_to_id(token)
+
+    def count_ids(self) -> int:
+        """One more than the highest id, since the ids may have gaps."""
+        return int(max(self.tokenizer.get_vocab().values(), default=-1)) + 1
+
+
+def _tokenizer(path: Path) -> Tokenizer:
+    if not path.exists():
+        raise StartError(
+            f"{path.parent} has no tokenizer.json; name a folder that has with --tokenizer-path"
+        )
+    text = read_text(path)
+    try:
+        tokenizer = Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise StartError(f"{path} is not a tokenizer: {error}") from None
+    # Fine-tuning leaves these behind, and they would change prompts in silence.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def _special_tokens(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
+    legacy = read_json(folder / "special_tokens_map.json")
+    # Settings that list their added tokens were written after the map was superseded.
+    sources = (legacy, settings) if "added_tokens_decoder" in settings else (settings, legacy)
+    tokens = {}
+    for source in sources:
+        for name, token in source.items():
+            content = token.get("content") if isinstance(token, dict) else token
+            if name.endswith("_token") and isinstance(content, str):
+                tokens[name] = content
+    return tokens
+
+
+def _add_listed_tokens(
+    tokenizer: Tokenizer, settings: dict[str, Any], special_tokens: dict[str, str]
+) -> None:
+    """Some tokens are declared only beside tokenizer.json, and must be kept whole all the same."""
+    try:
+        listed = {
+            int(number): AddedToken(
+                token["content"], **{key: token[key] for key in _TOKEN_OPTIONS if key in token}
+            )
+            for number, token in (settings.get("added_tokens_decoder") or {}).items()
+        }
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise StartError("tokenizer_config.json: added_tokens_decoder is malformed") from None
+    added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    tokenizer.add_tokens([listed[n] for n in sorted(listed) if listed[n].content not in added])
+    added |= {token.content for token in listed.values()}
+    named = [token for token in special_tokens.values() if token not in added]
+    tokenizer.add_special_tokens([t for t in named if tokenizer.token_to_id(t) is not None])
+
+
+def _template(folder: Path, settings: dict[str, Any]) -> str | None:
+    if (path := folder / "chat_template.jinja").exists():
+        return read_text(path)
+    saved = read_json(folder / "chat_template.json").get("chat_template")
+    match saved or settings.get("chat_template"):
+        case None:
+            return None
+        case str(template) | {"default": str(template)}:
+            return template
+        case list(named):
+            for entry in named:
+                match entry:
+                    case {"name": "default", "template": str(template)}:
+                        return template
+            return None
+        case _:
+            raise StartError(f"{folder}: chat_template must be a string or a list of named ones")

@@ -1,0 +1,75 @@
+"""One request's text: what may be sent, and where a stop string ends it.
+
+Tokens are taken strictly one by one, so what has been released depends on the tokens alone and not
+on how steps grouped them. That is what lets a new attempt go on from the tokens of an old one.
+"""
+
+import attrs
+
+from bulkhead.actors.tokenizer.detokenizers import Detokenizer
+from bulkhead.messages.requests import Finish, Output, TextOptions
+
+
+@attrs.define
+class TextStream:
+    _detokenizer: Detokenizer
+    _stops: tuple[str, ...]
+    _keep_stop: bool
+    _longest_stop: int
+    _held: str = ""
+    """Settled text that may yet turn out to begin a stop string."""
+    matched: str | None = None
+
+    @classmethod
+    def open(cls, detokenizer: Detokenizer, options: TextOptions) -> "TextStream":
+        stops = tuple(filter(None, options.stop))
+        return cls(detokenizer, stops, options.keep_stop, max(map(len, stops), default=0))
+
+    def push(self, token: int) -> str:
+        """The text that this token releases."""
+        text = self._detokenizer.push(token)
+        if not self._stops:
+            return text
+        unsettled = self._detokenizer.unsettled(self._longest_stop)
+        if unsettled and (self._held + unsettled).endswith(self._stops):
+            return self._flush()  # ending here is what settles it
+        return self._release(text) if text else ""
+
+    def fill(self, output: Output) -> Output:
+        """The output with its text, cut short and finished if it completes a stop string."""
+        tokens, finish = output.tokens, output.finish
+        hide_last = finish is not None and isinstance(finish.matched, int) and not self._keep_stop
+        text = ""
+        for count, token in enumerate(tokens[:-1] if hide_last else tokens, start=1):
+            text += self.push(token)
+            if self.matched is not None:
+                tokens = tokens[:count]
+                break
+        if finish is not None and self.matched is None:
+            text += self._flush()
+        if self.matched is not None:
+            finish = Finish("stop", self.matched)
+        return Output(
+            output.id, output.attempt, output.position, tokens, output.cached_tokens, finish, text
+        )
+
+    def _flush(self) -> str:
+        return self._release(self._detokenizer.flush()) + self._held
+
+    def _release(self, new: str) -> str:
+        text = self._held + new
+        if found := [(text.find(stop), len(stop), stop) for stop in self._stops if stop in text]:
+            start, length, self.matched = min(found)
+            self._held = ""
+            return text[: start + length if self._keep_stop else start]
+        cut = min((_opening(stop, text) for stop in self._stops), default=len(text))
+        self._held = text[cut:]
+        return text[:cut]
+
+
+def _opening(stop: str, text: str) -> int:
+    """Where the longest end of `text` that begins `stop` starts; `len(text)` if there is none."""
+    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return start if start >= 0 else len(text)

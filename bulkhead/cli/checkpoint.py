@@ -1,0 +1,135 @@
+"""Puts a checkpoint's files on disk: the small ones first, so that a model that cannot be served
+is refused before its weights are downloaded."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import attrs
+
+from bulkhead.actors.tokenizer.files import read_json
+from bulkhead.messages.config import StartError
+
+INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+MODEL_FILES = ("config.json", "generation_config.json", INDEX)
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+@attrs.frozen
+class Checkpoint:
+    name: str
+    folder: Path
+    on_hub: bool
+
+    def fetch_weights(self) -> None:
+        if self.on_hub and (missing := _missing_weights(self.folder)):
+            # A snapshot is named after its commit, which the branch may have left by now.
+            _download(self.name, self.folder.name, missing)
+        missing = _missing_weights(self.folder)
+        if missing and (self.folder / INDEX).exists():
+            raise StartError(f"{self.name} lacks {', '.join(missing)}, named in {INDEX}")
+        if missing:
+            raise StartError(
+                f"{self.name} has no safetensors weights. Other formats (.bin, .pt, .gguf) are "
+                "never loaded: convert them, or try --load-format dummy"
+            )
+
+
+def find_model(name: str, revision: str | None, *, tokenizer: bool, weights: bool) -> Checkpoint:
+    """Everything but the weights. `tokenizer` and `weights` say what will be wanted from it."""
+    wanted = MODEL_FILES + TOKENIZER_FILES if tokenizer else MODEL_FILES
+    needed = ["config.json", *(TOKENIZER_FILES[:2] if tokenizer else ())]
+    checkpoint = _find(name, revision, wanted, needed, weights)
+    if not (checkpoint.folder / "config.json").exists():
+        raise StartError(f"{name} has no config.json")
+    return checkpoint
+
+
+def find_tokenizer(name: str) -> Checkpoint:
+    return _find(name, None, TOKENIZER_FILES, TOKENIZER_FILES[:2], weights=False)
+
+
+def _find(
+    name: str, revision: str | None, wanted: Sequence[str], needed: Sequence[str], weights: bool
+) -> Checkpoint:
+    """The hub is not asked if the cache has the `needed` files."""
+    path = Path(name).expanduser()
+    if name and path.is_dir():
+        return Checkpoint(name, path.absolute(), on_hub=False)
+    if path.is_file():
+        raise StartError(f"{name} is a file; name the checkpoint's folder")
+    if not _HUB_NAME.fullmatch(name):
+        raise StartError(f"there is no folder {name!r}")
+
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        cached = try_to_load_from_cache(name, needed[0], revision=revision)
+    except ValueError:
+        raise StartError(f"there is no folder {name!r}") from None
+    if isinstance(cached, str):
+        folder = Path(cached).parent
+        complete = all((folder / file).exists() for file in needed)
+        if complete and not (weights and _missing_weights(folder)):
+            return Checkpoint(name, folder, on_hub=True)
+    return Checkpoint(name, _download(name, revision, wanted), on_hub=True)
+
+
+def _missing_weights(folder: Path) -> list[str]:
+    if not (folder / INDEX).exists():
+        return [] if any(folder.glob("*.safetensors")) else [SINGLE_FILE]
+    weight_map = read_json(folder / INDEX).get("weight_map")
+    if not weight_map or not isinstance(weight_map, dict):
+        raise StartError(f"{folder / INDEX} has no weight_map")
+    shards = sorted(set(map(str, weight_map.values())))
+    for shard in shards:
+        if Path(shard).name != shard or not shard.endswith(".safetensors"):
+            raise StartError(f"{folder / INDEX} names {shard}, not a safetensors file beside it")
+    return [shard for shard in shards if not (folder / shard).exists()]
+
+
+def _download(name: str, revision: str | None, files: Sequence[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(files)))
+    except Exception as error:  # the hub's client lets its HTTP library's errors through
+        raise StartError(_explain(error, name, revision)) from None
+
+
+def _explain(error: Exception, name: str, revision: str | None) -> str:
+    from huggingface_hub import errors
+
+    match error:
+        case errors.GatedRepoError():
+            return (
+                f"{name} is gated: ask for access at https://huggingface.co/{name}, "
+                "then run `hf auth login` or set HF_TOKEN"
+            )
+        case errors.RevisionNotFoundError():
+            return f"{name} has no revision {revision or 'main'}"
+        case errors.RepositoryNotFoundError():
+            return (
+                f"{name} is neither a folder nor a model on the hub "
+                "(for a private one, run `hf auth login` or set HF_TOKEN)"
+            )
+        case errors.LocalEntryNotFoundError() | errors.OfflineModeIsEnabled():
+            cause = _first_line(error.__cause__ or error)
+            return (
+                f"{name} is not a folder, is not fully cached, and the hub is out of reach: {cause}"
+            )
+        case _:
+            return f"cannot download {name}: {_first_line(error)}"
+
+
+def _first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,0 +1,85 @@
+"""Chooses the device, the dtype and the attention backend, or says why a choice cannot work."""
+
+import logging
+from typing import Literal
+
+from bulkhead.cli import machine
+from bulkhead.cli.machine import Gpu
+from bulkhead.messages.config import AttentionBackend, DType, StartError
+
+log = logging.getLogger(__name__)
+
+AMPERE = (8, 0)
+"""The first compute capability with bfloat16."""
+
+FLASHINFER_HEAD_DIMS = (64, 128, 256)
+
+
+def choose_gpu(device: Literal["auto", "cuda", "cpu"], gpu_id: int) -> Gpu | None:
+    """None is the CPU."""
+    if device == "cpu":
+        return None
+    gpus = machine.find_gpus()
+    if gpus and machine.torch_has_cuda():
+        if gpu_id >= len(gpus):
+            raise StartError(f"--base-gpu-id {gpu_id}: the last visible GPU is {len(gpus) - 1}")
+        return gpus[gpu_id]
+    reason = "the installed torch is not a CUDA build" if gpus else "no NVIDIA GPU is visible"
+    if device == "cuda":
+        raise StartError(f"--device cuda: {reason}")
+    log.log(logging.WARNING if gpus else logging.INFO, "serving on the CPU: %s", reason)
+    return None
+
+
+def choose_dtype(asked: DType | Literal["auto"], saved: DType, gpu: Gpu | None) -> DType:
+    dtype = saved if asked == "auto" else asked
+    if gpu is None:
+        return dtype
+    if asked == "auto" and dtype == "float32":
+        dtype = "bfloat16"
+    if dtype == "bfloat16" and gpu.capability < AMPERE:
+        if asked != "auto":
+            raise StartError("--dtype bfloat16 needs a GPU of compute capability 8; use float16")
+        log.warning("using float16: this GPU has no bfloat16")
+        return "float16"
+    return dtype
+
+
+def choose_backend(
+    asked: AttentionBackend | Literal["auto", "fa3"], gpu: Gpu | None, dtype: DType, head_dim: int
+) -> AttentionBackend:
+    if asked == "torch" or (asked == "auto" and gpu is None):
+        return "torch"
+    if gpu is None:
+        raise StartError(f"--attention-backend {asked} needs a GPU; the CPU runs torch")
+    if asked == "triton":
+        return "triton"
+    if obstacle := _flashinfer_obstacle(gpu, dtype, head_dim):
+        if asked != "auto":
+            raise StartError(f"--attention-backend {asked}: FlashInfer {obstacle}")
+        log.warning("using the triton attention backend: FlashInfer %s", obstacle)
+        return "triton"
+    if asked == "fa3":
+        log.warning("--attention-backend fa3 means flashinfer, which runs FA3 where it is faster")
+    return "flashinfer"
+
+
+def _flashinfer_obstacle(gpu: Gpu, dtype: DType, head_dim: int) -> str | None:
+    if dtype == "float32":
+        return "needs a 16-bit dtype"
+    if head_dim not in FLASHINFER_HEAD_DIMS:
+        return f"needs heads of 64, 128 or 256, and this model's are {head_dim}"
+    if gpu.capability < AMPERE:
+        return "needs compute capability 8, and this GPU has {}.{}".format(*gpu.capability)
+    if not machine.is_installed("flashinfer"):
+        return "is not installed (it comes with bulkhead-serve[cuda])"
+    if not (machine.has_nvcc() or machine.is_installed("flashinfer_jit_cache")):
+        return "needs nvcc or the flashinfer-jit-cache package, and neither was found"
+    return None
+
+
+def default_prefill_tokens(gpu: Gpu | None) -> int:
+    if gpu is None:
+        return 512
+    gib = gpu.memory_bytes / 2**30
+    return 8192 if gib >= 60 else 4096 if gib >= 20 else 2048

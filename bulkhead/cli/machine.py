@@ -1,0 +1,57 @@
+"""What this machine offers, found without importing torch and without making a CUDA context."""
+
+import ctypes
+import importlib.util
+import os
+import re
+import shutil
+from pathlib import Path
+
+import attrs
+
+_CAPABILITY_MAJOR = 75
+_CAPABILITY_MINOR = 76
+
+
+@attrs.frozen
+class Gpu:
+    memory_bytes: int
+    capability: tuple[int, int]
+
+
+def find_gpus() -> list[Gpu]:
+    """In CUDA's order, with `CUDA_VISIBLE_DEVICES` applied."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return []
+    count = ctypes.c_int()
+    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return []
+    return [_describe(driver, ordinal) for ordinal in range(count.value)]
+
+
+def _describe(driver: ctypes.CDLL, ordinal: int) -> Gpu:
+    device, major, minor, memory = ctypes.c_int(), ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
+    driver.cuDeviceGet(ctypes.byref(device), ordinal)
+    driver.cuDeviceTotalMem_v2(ctypes.byref(memory), device)
+    driver.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device)
+    driver.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)
+    return Gpu(memory.value, (major.value, minor.value))
+
+
+def is_installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
+
+
+def torch_has_cuda() -> bool:
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        return False
+    build = Path(spec.origin).with_name("version.py").read_text()
+    return re.search(r"""^cuda\b[^=]*= *['"]""", build, re.MULTILINE) is not None
+
+
+def has_nvcc() -> bool:
+    homes = (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda")
+    return any(map(shutil.which, ["nvcc", *(f"{home}/bin/nvcc" for home in homes if home)]))

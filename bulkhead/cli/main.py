@@ -1,0 +1,41 @@
+"""Finds the subcommand, and imports only that one.
+
+A subcommand is a module of this package with `add_arguments(parser)` and `run(arguments) -> int`.
+"""
+
+import argparse
+import importlib
+import signal
+import sys
+from collections.abc import Sequence
+
+from bulkhead import __version__
+from bulkhead.messages.config import StartError
+
+COMMANDS = {
+    "serve": "serve a model over HTTP",
+    "bench": "measure any OpenAI-compatible server",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = sys.argv[1:] if argv is None else list(argv)
+    parser = argparse.ArgumentParser(
+        prog="bulkhead", description="An LLM inference server that a GPU fault does not take down."
+    )
+    parser.add_argument("--version", action="version", version=f"bulkhead {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=f"{summary}.")
+        if words[:1] == [name]:
+            module = importlib.import_module(f"bulkhead.cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    arguments = parser.parse_args(words)
+    try:
+        return int(arguments.run(arguments))
+    except StartError as error:
+        print(f"bulkhead {arguments.command}: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT

@@ -1,0 +1,135 @@
+"""Turns flags into the frozen `Config`, and only then validates it.
+
+No check sees an "auto" or a None that stands for a default, so leaving a flag out and spelling out
+its default cannot behave differently.
+"""
+
+import os
+from argparse import Namespace
+from pathlib import Path
+
+from bulkhead.actors.tokenizer.files import TokenizerFiles
+from bulkhead.cli import device, sglang
+from bulkhead.cli.checkpoint import find_model, find_tokenizer
+from bulkhead.cli.machine import Gpu
+from bulkhead.cli.model_config import ModelConfig, read_model_config
+from bulkhead.messages.config import (
+    Config,
+    ExecutorConfig,
+    GatewayConfig,
+    Limits,
+    SchedulerConfig,
+    StartError,
+    SupervisorConfig,
+    TokenizerConfig,
+)
+
+
+def resolve_flags(flags: Namespace) -> Config:
+    sglang.check(flags)
+    gpu = device.choose_gpu(flags.device, flags.base_gpu_id)
+    own_tokenizer = flags.tokenizer_path in (None, flags.model_path)
+    weights = flags.load_format != "dummy"
+    checkpoint = find_model(
+        flags.model_path, flags.revision, tokenizer=own_tokenizer, weights=weights
+    )
+    model = read_model_config(checkpoint.folder, flags.json_model_override_args)
+    vocabulary = checkpoint if own_tokenizer else find_tokenizer(flags.tokenizer_path)
+    tokenizer = TokenizerFiles.load(vocabulary.folder)
+    limits = _limits(flags, model, gpu)
+    config = Config(
+        model=model.ending_also_at(tokenizer.end_token_id),
+        limits=limits,
+        gateway=GatewayConfig(
+            host=flags.host,
+            port=flags.port,
+            model_name=flags.served_model_name or flags.model_path,
+            max_queued_requests=flags.max_queued_requests,
+            fault_injection=flags.enable_fault_injection,
+        ),
+        tokenizer=TokenizerConfig(folder=str(vocabulary.folder)),
+        scheduler=SchedulerConfig(
+            policy=flags.schedule_policy, prefix_cache=not flags.disable_radix_cache
+        ),
+        executor=_executor(flags, model, gpu, limits),
+        supervisor=SupervisorConfig(
+            standbys=flags.standby,
+            max_restarts=flags.max_restarts,
+            watchdog_timeout_s=flags.watchdog_timeout,
+            drain_timeout_s=flags.drain_timeout,
+            state_dir=_absolute(flags.state_dir or default_state_dir()),
+            crash_dump_folder=_absolute(dumps) if (dumps := flags.crash_dump_folder) else None,
+        ),
+        log_level=flags.log_level,
+    )
+    _validate(config, model.max_positions, tokenizer.count_ids())
+    if weights:
+        checkpoint.fetch_weights()
+    return config
+
+
+def default_state_dir() -> str:
+    return os.path.join(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "bulkhead")
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+def _limits(flags: Namespace, model: ModelConfig, gpu: Gpu | None) -> Limits:
+    context_tokens = flags.context_length or model.max_positions
+    prefill_tokens = flags.chunked_prefill_size or device.default_prefill_tokens(gpu)
+    return Limits(
+        context_tokens=context_tokens,
+        page_size=flags.page_size,
+        rows=flags.max_running_requests or (256 if gpu else 64),
+        prefill_tokens=context_tokens if prefill_tokens == -1 else prefill_tokens,
+        steps_in_flight=1 if flags.disable_overlap_schedule else flags.steps_in_flight,
+    )
+
+
+def _executor(
+    flags: Namespace, model: ModelConfig, gpu: Gpu | None, limits: Limits
+) -> ExecutorConfig:
+    dtype = device.choose_dtype(flags.dtype, model.dtype, gpu)
+    backend = device.choose_backend(flags.attention_backend, gpu, dtype, model.spec.head_dim)
+    graphs = backend != "torch" and not flags.disable_cuda_graph
+    return ExecutorConfig(
+        device="cuda" if gpu else "cpu",
+        gpu_id=flags.base_gpu_id,
+        dtype=dtype,
+        dummy_weights=flags.load_format == "dummy",
+        attention_backend=backend,
+        graph_rows=min(flags.cuda_graph_max_bs, limits.rows) if graphs else 0,
+        memory_fraction=flags.mem_fraction_static,
+        max_total_tokens=flags.max_total_tokens,
+    )
+
+
+def _validate(config: Config, max_positions: int, tokenizer_ids: int) -> None:
+    model, limits = config.model, config.limits
+    if model.query_heads % model.kv_heads:
+        raise StartError(
+            f"num_attention_heads ({model.query_heads}) is not a multiple of "
+            f"num_key_value_heads ({model.kv_heads})"
+        )
+    if model.head_dim % 2:
+        raise StartError(f"head_dim ({model.head_dim}) must be even for rotary embeddings")
+    if (rope := model.rope_scaling) and rope.high_freq_factor <= rope.low_freq_factor:
+        raise StartError("the rope's high_freq_factor must be above its low_freq_factor")
+    if tokenizer_ids > model.vocab_size:
+        raise StartError(
+            f"the tokenizer has {tokenizer_ids} ids, more than the model's vocab_size of "
+            f"{model.vocab_size}"
+        )
+    if limits.context_tokens > max_positions:
+        raise StartError(
+            f"--context-length {limits.context_tokens} is above the model's {max_positions} "
+            "(max_position_embeddings)"
+        )
+    if limits.context_tokens < 2:
+        raise StartError("--context-length must hold a prompt token and an output token")
+    if (pool := config.executor.max_total_tokens) is not None and pool < limits.page_size:
+        raise StartError(
+            f"--max-total-tokens {pool} is less than one page (--page-size {limits.page_size})"
+        )

@@ -1,0 +1,35 @@
+"""`bulkhead serve`."""
+
+import argparse
+from collections.abc import Sequence
+
+from bulkhead.cli import flags
+from bulkhead.messages.base import Role
+from bulkhead.messages.config import Config
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s --model-path MODEL [flags]"
+    parser.epilog = "SGLang's other flags are either ignored with a notice or refused."
+    flags.add_all(parser)
+
+
+def resolve(argv: Sequence[str]) -> Config:
+    """What `bulkhead serve` would run with these flags, with the checkpoint on disk."""
+    from bulkhead.cli.resolution import resolve_flags
+
+    parser = argparse.ArgumentParser(prog="bulkhead serve")
+    add_arguments(parser)
+    return resolve_flags(parser.parse_args(argv))
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from bulkhead.actors.child import configure_logging
+    from bulkhead.cli.resolution import resolve_flags
+
+    configure_logging(Role.SUPERVISOR, arguments.log_level)
+    config = resolve_flags(arguments)
+
+    from bulkhead.actors.supervisor.actor import serve
+
+    return serve(config)

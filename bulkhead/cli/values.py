@@ -1,0 +1,46 @@
+"""Types for argparse, whose errors say what was expected."""
+
+import json
+import math
+from argparse import ArgumentTypeError
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+N = TypeVar("N", int, float)
+
+INT32_MAX = 2**31 - 1
+
+
+def number(kind: type[N], expected: str, accepts: Callable[[N], bool]) -> Callable[[str], N]:
+    def parse(text: str) -> N:
+        try:
+            if accepts(value := kind(text)):
+                return value
+        except ValueError:
+            pass
+        raise ArgumentTypeError(f"expected {expected}, not {text!r}")
+
+    return parse
+
+
+positive = number(int, "a whole number from 1", lambda n: 1 <= n <= INT32_MAX)
+natural = number(int, "a whole number from 0", lambda n: 0 <= n <= INT32_MAX)
+port = number(int, "a port from 0 to 65535", lambda n: 0 <= n <= 65535)
+fraction = number(float, "a number between 0 and 1", lambda x: 0 < x < 1)
+above_zero = number(float, "a number above 0", lambda x: x > 0)
+from_zero = number(float, "a finite number from 0", lambda x: 0 <= x < math.inf)
+
+
+def alias(names: Mapping[str, str]) -> Callable[[str], str]:
+    """Gives other spellings their usual name, before `choices` is checked."""
+    return lambda text: names.get(text.lower(), text.lower())
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ArgumentTypeError(f"expected a JSON object: {error}") from None
+    if not isinstance(value, dict):
+        raise ArgumentTypeError(f"expected a JSON object, not {text!r}")
+    return value
