@@ -3,11 +3,8 @@
 A default of None or "auto" depends on the model or the machine; `resolution` fills it in.
 """
 
-import argparse
-from collections.abc import Callable, Iterable
-from typing import Any
-
-from bulkhead.cli import sglang, values
+from bulkhead.cli import values
+from bulkhead.cli.options import choice, switch, value
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 30000
@@ -23,122 +20,86 @@ _chunk_size = values.number(
     int, "-1 or a whole number from 1", lambda n: n == -1 or 1 <= n <= values.INT32_MAX
 )
 
-
-class Flag:
-    """The arguments of one `add_argument` call."""
-
-    def __init__(self, names: str, help: str, **options: Any) -> None:
-        self.names = names.split()
-        self.help = help
-        self.options = options
-
-
-def _value(
-    usage: str, parse: Callable[[str], object], default: object, help: str, **options: Any
-) -> Flag:
-    names, _, metavar = usage.rpartition(" ")
-    return Flag(names, help, metavar=metavar, type=parse, default=default, **options)
-
-
-def _choice(names: str, choices: Iterable[str], help: str, **aliases: str) -> Flag:
-    """The first choice is the default."""
-    choices = list(choices)
-    return Flag(names, help, choices=choices, default=choices[0], type=values.alias(aliases))
-
-
-def _switch(names: str, help: str) -> Flag:
-    return Flag(names, help, action="store_true")
-
-
 # fmt: off
 GROUPS = {
     "Model": [
-        _value("--model-path --model MODEL", str, None,
-               "A folder, or a model on the Hugging Face hub. One that is in the local cache "
-               "starts without the network.", required=True),
-        _value("--tokenizer-path MODEL", str, None,
-               "Where the tokenizer and chat template are, if not with the model."),
-        _value("--revision REVISION", str, None,
-               "The model's branch, tag or commit on the hub. Default: main."),
-        _choice("--dtype", ["auto", "bfloat16", "float16", "float32"],
-                "Of weights and KV. auto takes the checkpoint's, but float32 becomes bfloat16 on "
-                "a GPU. Also spelled bf16, fp16, half, fp32 and float.", **_DTYPES),
-        _choice("--load-format", ["auto", "safetensors", "dummy"],
-                "dummy makes random weights and downloads none."),
-        _value("--json-model-override-args JSON", values.json_object, "{}",
-               "Keys that replace those of config.json."),
-        _value("--context-length TOKENS", values.positive, None,
-               "The limit on prompt plus output. Default, and at most: the model's."),
+        value("--model-path --model MODEL", str, None,
+              "A folder, or a model on the Hugging Face hub. One that is in the local cache "
+              "starts without the network.", required=True),
+        value("--tokenizer-path MODEL", str, None,
+              "Where the tokenizer and chat template are, if not with the model."),
+        value("--revision REVISION", str, None,
+              "The model's branch, tag or commit on the hub. Default: main."),
+        choice("--dtype", ["auto", "bfloat16", "float16", "float32"],
+               "Of weights and KV. auto takes the checkpoint's, but float32 becomes bfloat16 on "
+               "a GPU. Also spelled bf16, fp16, half, fp32 and float.", **_DTYPES),
+        choice("--load-format", ["auto", "safetensors", "dummy"],
+               "dummy makes random weights and downloads none."),
+        value("--json-model-override-args JSON", values.json_object, "{}",
+              "Keys that replace those of config.json."),
+        value("--context-length TOKENS", values.positive, None,
+              "The limit on prompt plus output. Default, and at most: the model's."),
     ],
     "HTTP": [
-        _value("--host HOST", str, DEFAULT_HOST, "The address to listen on."),
-        _value("--port PORT", values.port, DEFAULT_PORT, "The port; 0 takes any free one."),
-        _value("--served-model-name NAME", str, None,
-               "The model's name in the API. Default: the model path."),
+        value("--host HOST", str, DEFAULT_HOST, "The address to listen on."),
+        value("--port PORT", values.port, DEFAULT_PORT, "The port; 0 takes any free one."),
+        value("--served-model-name NAME", str, None,
+              "The model's name in the API. Default: the model path."),
     ],
     "Device": [
-        _choice("--device", ["auto", "cuda", "cpu"],
-                "auto takes a GPU if there is one and torch is a CUDA build.", gpu="cuda"),
-        _value("--base-gpu-id N", values.natural, 0, "Which of the visible GPUs to use."),
-        _value("--mem-fraction-static FRACTION", values.fraction, None,
-               "The share of GPU memory for weights and KV. Default: what the measured peak "
-               "leaves."),
-        _value("--max-total-tokens TOKENS", values.positive, None,
-               "A cap on the KV pool. It may be below the context length."),
-        _choice("--attention-backend", ["auto", "flashinfer", "triton", "torch", "fa3"],
-                "auto takes torch on the CPU. On a GPU it takes flashinfer, which needs the cuda "
-                "extra, a 16-bit dtype, heads of 64, 128 or 256, compute capability 8 and nvcc or "
-                "flashinfer-jit-cache; failing that, triton. fa3 means flashinfer, and "
-                "torch_native means torch.", torch_native="torch"),
-        _value("--cuda-graph-max-bs --cuda-graph-max-bs-decode ROWS", values.natural, 256,
-               "The largest decode batch that runs as a CUDA graph, capped by "
-               "--max-running-requests. The CPU and the torch backend run no graphs."),
-        _switch("--disable-cuda-graph --disable-decode-cuda-graph", "Run no CUDA graphs."),
+        choice("--device", ["auto", "cuda", "cpu"],
+               "auto takes a GPU if there is one and torch is a CUDA build.", gpu="cuda"),
+        value("--base-gpu-id N", values.natural, 0, "Which of the visible GPUs to use."),
+        value("--mem-fraction-static FRACTION", values.fraction, None,
+              "The share of GPU memory for weights and KV. Default: what the measured peak "
+              "leaves."),
+        value("--max-total-tokens TOKENS", values.positive, None,
+              "A cap on the KV pool. It may be below the context length."),
+        choice("--attention-backend", ["auto", "flashinfer", "triton", "torch", "fa3"],
+               "auto takes torch on the CPU. On a GPU it takes flashinfer, which needs the cuda "
+               "extra, a 16-bit dtype, heads of 64, 128 or 256, compute capability 8 and nvcc or "
+               "flashinfer-jit-cache; failing that, triton. fa3 means flashinfer, and "
+               "torch_native means torch.", torch_native="torch"),
+        value("--cuda-graph-max-bs --cuda-graph-max-bs-decode ROWS", values.natural, 256,
+              "The largest decode batch that runs as a CUDA graph, capped by "
+              "--max-running-requests. The CPU and the torch backend run no graphs."),
+        switch("--disable-cuda-graph --disable-decode-cuda-graph", "Run no CUDA graphs."),
     ],
     "Scheduling": [
-        _value("--max-running-requests N", values.positive, None,
-               "Requests in the batch at once. Default: 256 on a GPU, 64 on the CPU."),
-        _value("--max-queued-requests N", values.natural, 16384,
-               "Requests that may wait. More are refused."),
-        _value("--chunked-prefill-size TOKENS", _chunk_size, None,
-               "Prompt tokens in one step; -1 for the context length. Default: 8192 on a GPU of "
-               "60 GB or more, 4096 from 20 GB, 2048 below that, 512 on the CPU."),
-        _value("--page-size TOKENS", values.positive, 16,
-               "Tokens in a KV page, which is the unit of prefix matching. Any size works."),
-        _choice("--schedule-policy", ["fcfs", "lpm"],
-                "First come, first served, or the longest cached prefix first."),
-        _switch("--disable-radix-cache", "Reuse no prefixes."),
-        _value("--steps-in-flight N", values.positive, 2,
-               "Steps sent to the executor before the first must be answered."),
-        _switch("--disable-overlap-schedule", "The same as --steps-in-flight 1."),
+        value("--max-running-requests N", values.positive, None,
+              "Requests in the batch at once. Default: 256 on a GPU, 64 on the CPU."),
+        value("--max-queued-requests N", values.natural, 16384,
+              "Requests that may wait. More are refused."),
+        value("--chunked-prefill-size TOKENS", _chunk_size, None,
+              "Prompt tokens in one step; -1 for the context length. Default: 8192 on a GPU of "
+              "60 GB or more, 4096 from 20 GB, 2048 below that, 512 on the CPU."),
+        value("--page-size TOKENS", values.positive, 16,
+              "Tokens in a KV page, which is the unit of prefix matching. Any size works."),
+        choice("--schedule-policy", ["fcfs", "lpm"],
+               "First come, first served, or the longest cached prefix first."),
+        switch("--disable-radix-cache", "Reuse no prefixes."),
+        value("--steps-in-flight N", values.positive, 2,
+              "Steps sent to the executor before the first must be answered."),
+        switch("--disable-overlap-schedule", "The same as --steps-in-flight 1."),
     ],
     "Faults": [
-        _value("--standby N", values.natural, 1,
-               "Warm executors that wait to take over. With 0, a new one starts on the held "
-               "memory."),
-        _value("--max-restarts N", values.natural, 20,
-               "Restarts of one actor in 10 minutes before the server gives up."),
-        _value("--watchdog-timeout SECONDS", values.above_zero, "300",
-               "The ceiling on how long a step may take before it counts as hung."),
-        _value("--drain-timeout SECONDS", values.from_zero, "30",
-               "How long live requests get to finish after SIGTERM."),
-        _value("--state-dir DIR", str, None,
-               "Holds incident records and compiled kernels. Default: $XDG_STATE_HOME/bulkhead, "
-               "or ~/.local/state/bulkhead."),
-        _value("--crash-dump-folder DIR", str, None,
-               "Keep the requests of a failing step here, prompts included."),
-        _switch("--enable-fault-injection", "Serve POST /faults."),
-        _choice("--log-level", ["info", "debug", "warning", "error", "critical"],
-                "The least severe level that is logged.", warn="warning"),
+        value("--standby N", values.natural, 1,
+              "Warm executors that wait to take over. With 0, a new one starts on the held "
+              "memory."),
+        value("--max-restarts N", values.natural, 20,
+              "Restarts of one actor in 10 minutes before the server gives up."),
+        value("--watchdog-timeout SECONDS", values.above_zero, "300",
+              "The ceiling on how long a step may take before it counts as hung."),
+        value("--drain-timeout SECONDS", values.from_zero, "30",
+              "How long live requests get to finish after SIGTERM."),
+        value("--state-dir DIR", str, None,
+              "Holds incident records and compiled kernels. Default: $XDG_STATE_HOME/bulkhead, "
+              "or ~/.local/state/bulkhead."),
+        value("--crash-dump-folder DIR", str, None,
+              "Keep the requests of a failing step here, prompts included."),
+        switch("--enable-fault-injection", "Serve POST /faults."),
+        choice("--log-level", ["info", "debug", "warning", "error", "critical"],
+               "The least severe level that is logged.", warn="warning"),
     ],
 }
 # fmt: on
-
-
-def add_all(parser: argparse.ArgumentParser) -> None:
-    for title, members in GROUPS.items():
-        group = parser.add_argument_group(title)
-        for flag in members:
-            shown = "" if flag.options.get("default") is None else " Default: %(default)s."
-            group.add_argument(*flag.names, help=flag.help + shown, **flag.options)
-    sglang.add_all(parser)

@@ -3,7 +3,8 @@
 import argparse
 from collections.abc import Sequence
 
-from bulkhead.cli import flags
+from bulkhead.cli import flags, sglang
+from bulkhead.cli.options import add_groups
 from bulkhead.messages.base import Role
 from bulkhead.messages.config import Config
 
@@ -11,7 +12,8 @@ from bulkhead.messages.config import Config
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s --model-path MODEL [flags]"
     parser.epilog = "SGLang's other flags are either ignored with a notice or refused."
-    flags.add_all(parser)
+    add_groups(parser, flags.GROUPS)
+    sglang.add_all(parser)
 
 
 def resolve(argv: Sequence[str]) -> Config:

@@ -3,7 +3,7 @@
 import json
 import math
 from argparse import ArgumentTypeError
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 N = TypeVar("N", int, float)
@@ -29,11 +29,6 @@ port = number(int, "a port from 0 to 65535", lambda n: 0 <= n <= 65535)
 fraction = number(float, "a number between 0 and 1", lambda x: 0 < x < 1)
 above_zero = number(float, "a number above 0", lambda x: x > 0)
 from_zero = number(float, "a finite number from 0", lambda x: 0 <= x < math.inf)
-
-
-def alias(names: Mapping[str, str]) -> Callable[[str], str]:
-    """Gives other spellings their usual name, before `choices` is checked."""
-    return lambda text: names.get(text.lower(), text.lower())
 
 
 def json_object(text: str) -> dict[str, Any]:

@@ -1,0 +1,122 @@
+"""`bulkhead bench`."""
+
+import argparse
+import sys
+
+import msgspec
+import trio
+
+from bulkhead.cli import values
+from bulkhead.cli.client import Client
+from bulkhead.cli.flags import DEFAULT_HOST, DEFAULT_PORT
+from bulkhead.cli.load import send_all
+from bulkhead.cli.options import add_groups, choice, switch, value
+from bulkhead.cli.report import Result, summarize, table
+from bulkhead.cli.workloads import STANDARD, RequestMaker, Workload
+from bulkhead.messages.config import StartError
+
+# fmt: off
+GROUPS = {
+    "Server": [
+        value("--url --base-url URL", str, f"http://{DEFAULT_HOST}:{DEFAULT_PORT}",
+              "An OpenAI-compatible server, with or without /v1."),
+        value("--api-key KEY", str, None, "Sent as a bearer token."),
+        value("--model NAME", str, None, "Default: the first that /v1/models lists."),
+        value("--timeout SECONDS", values.above_zero, "600",
+              "A request is lost when its stream is silent for this long."),
+    ],
+    "Load": [
+        value("--workload NAME", str, None,
+              "One or more of single (1 request of 128 tokens in and 512 out), batch (64 of 1024 "
+              "and 256), prefill (16 of 8192 and 1), mixed (256 of 100 to 1024 each way, at "
+              "temperature 0.6), or all. Without it, the next four flags make the workload.",
+              nargs="+", action="extend", choices=[*STANDARD, "all"]),
+        value("--input-len TOKENS", values.positive, None, "Default: 128."),
+        value("--output-len TOKENS", values.positive, None, "Default: 64."),
+        value("--num-prompts N", values.positive, None, "Default: 16."),
+        value("--temperature T", values.from_zero, None, "Default: 0, which is greedy."),
+        value("--max-concurrency N", values.positive, None,
+              "Requests open at once. Default: all of them."),
+        value("--request-rate PER_SECOND", values.above_zero, "inf",
+              "The rate of Poisson arrivals; inf sends all at once."),
+        value("--warmup-requests N", values.natural, 4,
+              "At most this many short requests go before each workload, and are not measured."),
+    ],
+    "Requests": [
+        choice("--prompts", ["ids", "text", "chat"],
+               "Random token ids; or, for servers that take none, random words of about one token "
+               "each, as a completion or as a chat. Tokens are always counted from the usage."),
+        value("--vocab-size N", values.positive, 32000, "Random ids are below this."),
+        switch("--no-ignore-eos",
+               "For servers that refuse ignore_eos. An answer that stops early is then no loss."),
+        value("--extra-body JSON", values.json_object, "{}", "Fields to add to every request."),
+    ],
+    "Report": [switch("--json", "Print JSON instead of a table.")],
+}
+# fmt: on
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [flags]"
+    parser.epilog = "The exit status is 1 if any request was lost."
+    add_groups(parser, GROUPS)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    try:
+        results = trio.run(measure, arguments)
+    except* KeyboardInterrupt:
+        raise KeyboardInterrupt from None
+    if arguments.json:
+        print(msgspec.json.format(msgspec.json.encode(results).decode()))
+    else:
+        print(table(results))
+    return 1 if any(result.lost for result in results) else 0
+
+
+async def measure(flags: argparse.Namespace) -> list[Result]:
+    workloads = _workloads(flags)
+    client = Client.at(flags.url, flags.api_key, flags.timeout)
+    maker = RequestMaker(
+        model=flags.model or await _first_model(client),
+        kind=flags.prompts,
+        vocab_size=flags.vocab_size,
+        ignore_eos=not flags.no_ignore_eos,
+        extra=flags.extra_body,
+    )
+    results = []
+    for workload in workloads:
+        if sys.stderr.isatty():
+            print(f"running {workload.name} ...", file=sys.stderr)
+        warmup = maker.requests(workload.warmup(flags.warmup_requests))
+        replies = await send_all(client, warmup, concurrency=flags.max_concurrency)
+        # If none is answered, the workload would only say the same at length.
+        if not replies or any(reply.loss is None for reply in replies):
+            replies = await send_all(
+                client,
+                maker.requests(workload),
+                concurrency=flags.max_concurrency,
+                rate=flags.request_rate,
+            )
+            results.append(summarize(workload.name, replies))
+        else:
+            results.append(summarize(f"{workload.name} (warm-up)", replies))
+    return results
+
+
+def _workloads(flags: argparse.Namespace) -> list[Workload]:
+    if not flags.workload:
+        lengths = (flags.input_len or 128, flags.output_len or 64)
+        return [Workload("custom", (lengths,) * (flags.num_prompts or 16), flags.temperature or 0)]
+    for name in ("input_len", "output_len", "num_prompts", "temperature"):
+        if getattr(flags, name) is not None:
+            raise StartError(f"--{name.replace('_', '-')} is fixed by --workload; leave one out")
+    return [STANDARD[name] for name in (STANDARD if "all" in flags.workload else flags.workload)]
+
+
+async def _first_model(client: Client) -> str:
+    match await client.call("/v1/models"):
+        case {"data": [{"id": str(name)}, *_]}:
+            return name
+        case _:
+            raise StartError(f"{client.url} lists no model; name one with --model")

@@ -1,0 +1,295 @@
+"""A streaming client for OpenAI-compatible servers, light enough to measure one.
+
+Whatever goes wrong with a request is recorded in its `Reply` and never raised.
+"""
+
+import ssl
+import time
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from typing import Any, Self
+from urllib.parse import quote, urlsplit
+
+import attrs
+import h11
+import msgspec
+import trio
+
+from bulkhead.messages.config import StartError
+
+CONNECT_TIMEOUT_S = 30.0
+READ_BYTES = 64 * 1024
+
+_BROKEN = (OSError, trio.BrokenResourceError, trio.TooSlowError, h11.RemoteProtocolError)
+
+
+@attrs.frozen
+class Request:
+    """Encoded ahead of time, so that sending it costs nothing."""
+
+    path: str
+    body: bytes
+    max_tokens: int
+    ignore_eos: bool
+
+    @classmethod
+    def of(cls, fields: Mapping[str, Any]) -> Self:
+        """A chat if `fields` has `messages`, else a completion. It must have `max_tokens`."""
+        path = "/v1/chat/completions" if "messages" in fields else "/v1/completions"
+        body = {**fields, "stream": True, "stream_options": {"include_usage": True}}
+        ignore_eos = bool(fields.get("ignore_eos"))
+        return cls(path, msgspec.json.encode(body), fields["max_tokens"], ignore_eos)
+
+
+@attrs.define
+class Reply:
+    """Filled in as the stream arrives. Times are those of `time.perf_counter`."""
+
+    request: Request
+    sent: float = 0.0
+    ended: float = 0.0
+    times: list[float] = attrs.field(factory=list)
+    """Of each event with text, and of the finishing one if no other had any."""
+    pieces: list[str] = attrs.field(factory=list)
+    finish_reason: str | None = None
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
+    error: str | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+    @property
+    def gaps(self) -> list[float]:
+        return [later - earlier for earlier, later in zip(self.times, self.times[1:], strict=False)]
+
+    @property
+    def longest_gap(self) -> float:
+        """The longest silence after the first token, a wait for the stream's end included."""
+        return max([*self.gaps, self.ended - self.times[-1]]) if self.times else 0.0
+
+    @property
+    def loss(self) -> str | None:
+        """Why the request does not count as answered. A status of 200 proves nothing."""
+        wanted, got = self.request.max_tokens, self.output_tokens
+        if self.error is not None:
+            return self.error
+        if self.finish_reason is None:
+            return "the stream ended without a finish reason"
+        if got is None:
+            return "the stream reported no usage"
+        if self.finish_reason == "length" and got == wanted:
+            return None
+        if self.finish_reason == "stop" and got <= wanted and not self.request.ignore_eos:
+            return None
+        return f"finished with {self.finish_reason!r} after {got} of {wanted} tokens"
+
+
+class _Delta(msgspec.Struct, gc=False):
+    content: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+
+class _Choice(msgspec.Struct, gc=False):
+    text: str | None = None
+    delta: _Delta | None = None
+    finish_reason: str | None = None
+
+
+class _Usage(msgspec.Struct, gc=False):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+
+
+class _Event(msgspec.Struct, gc=False):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: dict[str, Any] | str | None = None
+
+
+_decode_event = msgspec.json.Decoder(_Event).decode
+
+
+def _record(reply: Reply, data: bytes, now: float) -> None:
+    """Takes what follows `data:` on one line."""
+    try:
+        event = _decode_event(data)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        if data.strip() not in (b"[DONE]", b""):
+            reply.error = f"malformed event: {_excerpt(data)}"
+        return
+    if (error := event.error) is not None:
+        message = error.get("message", error) if isinstance(error, dict) else error
+        reply.error = f"error event: {message}"
+    if event.usage is not None:
+        reply.prompt_tokens = event.usage.prompt_tokens
+        reply.output_tokens = event.usage.completion_tokens
+    for choice in event.choices or ():
+        delta = choice.delta
+        text = delta.content or delta.reasoning_content or delta.reasoning if delta else choice.text
+        if text or (choice.finish_reason and not reply.times):
+            reply.times.append(now)
+            reply.pieces.append(text or "")
+        if choice.finish_reason:
+            reply.finish_reason = choice.finish_reason
+
+
+@attrs.frozen
+class Client:
+    """One server. Every request has a connection of its own."""
+
+    url: str
+    _host: str
+    _port: int
+    _prefix: str
+    _headers: tuple[tuple[str, str], ...]
+    _tls: ssl.SSLContext | None
+    _silence_s: float
+
+    @classmethod
+    def at(cls, url: str, api_key: str | None = None, silence_s: float = 600.0) -> Self:
+        """`url` may end in /v1. A server that sends nothing for `silence_s` loses the request."""
+        try:
+            parts = urlsplit(url if "://" in url else f"http://{url}")
+            port = parts.port or {"http": 80, "https": 443}.get(parts.scheme)
+            authority = parts.netloc.rpartition("@")[2].encode("idna").decode()
+        except ValueError as error:
+            raise StartError(f"{url} is not a URL: {error}") from None
+        if parts.scheme not in ("http", "https") or not parts.hostname or not port:
+            raise StartError(f"{url} is not an http or https URL")
+        headers = [("host", authority), ("content-type", "application/json")]
+        if api_key := (api_key or "").strip():
+            if not (api_key.isascii() and api_key.isprintable()):
+                raise StartError("the API key must be printable ASCII")
+            headers.append(("authorization", f"Bearer {api_key}"))
+        tls = ssl.create_default_context() if parts.scheme == "https" else None
+        prefix = quote(parts.path.rstrip("/").removesuffix("/v1"), safe="/%")
+        return cls(url, parts.hostname, port, prefix, tuple(headers), tls, silence_s)
+
+    async def call(self, path: str, body: object = None) -> Any:
+        """GETs, or POSTs `body`, and returns the JSON answer. Any failure is a `StartError`."""
+        method, data = ("GET", b"") if body is None else ("POST", msgspec.json.encode(body))
+        received = bytearray()
+        try:
+            async with self._connect() as stream:
+                status = await self._exchange(stream, method, path, data, received.extend)
+        except _BROKEN as error:
+            raise StartError(f"cannot reach {self.url}: {_describe(error)}") from None
+        if status is not None:
+            raise StartError(f"{method} {path}: {status}")
+        try:
+            return msgspec.json.decode(received) if received else None
+        except msgspec.DecodeError:
+            raise StartError(f"{method} {path}: not JSON: {_excerpt(received)}") from None
+
+    async def stream(
+        self,
+        request: Request,
+        *,
+        gate: "Gate | None" = None,
+        on_progress: Callable[[Reply], object] | None = None,
+    ) -> Reply:
+        """Connects, waits at the `gate`, and sends. `on_progress` is called as events arrive."""
+        reply = Reply(request, sent=time.perf_counter())
+        unfinished_line = b""
+
+        def take(data: bytes) -> None:
+            nonlocal unfinished_line
+            now = time.perf_counter()
+            *lines, unfinished_line = (unfinished_line + data).split(b"\n")
+            for line in lines:
+                if line.startswith(b"data:"):
+                    _record(reply, line[5:], now)
+            if on_progress is not None:
+                on_progress(reply)
+
+        try:
+            async with self._connect() as stream:
+                if gate is not None:
+                    waiting, gate = gate, None
+                    await waiting.arrive()
+                    reply.sent = time.perf_counter()
+                status = await self._exchange(stream, "POST", request.path, request.body, take)
+                reply.error = reply.error or status
+        except _BROKEN as error:
+            reply.error = reply.error or _describe(error)
+        if gate is not None:  # it never connected, and the others still wait for it
+            await gate.arrive()
+            reply.sent = time.perf_counter()
+        reply.ended = time.perf_counter()
+        return reply
+
+    @asynccontextmanager
+    async def _connect(self) -> AsyncIterator[trio.abc.Stream]:
+        with trio.fail_after(CONNECT_TIMEOUT_S):
+            socket = await trio.open_tcp_stream(self._host, self._port)
+        with socket.socket:
+            if self._tls is None:
+                yield socket
+            else:
+                secure = trio.SSLStream(
+                    socket, self._tls, server_hostname=self._host, https_compatible=True
+                )
+                with trio.fail_after(CONNECT_TIMEOUT_S):
+                    await secure.do_handshake()
+                yield secure
+
+    async def _exchange(
+        self,
+        stream: trio.abc.Stream,
+        method: str,
+        path: str,
+        body: bytes,
+        take: Callable[[bytes], object],
+    ) -> str | None:
+        """Hands a successful response's body to `take` as it arrives, or describes the failure."""
+        http = h11.Connection(h11.CLIENT)
+        headers = [*self._headers, ("content-length", str(len(body)))]
+        head = h11.Request(method=method, target=self._prefix + path, headers=headers)
+        message = http.send(head) + http.send(h11.Data(body)) + http.send(h11.EndOfMessage())
+        status, refusal = 200, bytearray()
+        with trio.fail_after(self._silence_s) as patience:
+            await stream.send_all(message)
+            while True:
+                event = http.next_event()
+                if type(event) is h11.Data:
+                    take(event.data)
+                elif event is h11.NEED_DATA:
+                    patience.relative_deadline = self._silence_s
+                    http.receive_data(bytes(await stream.receive_some(READ_BYTES)))
+                elif type(event) is h11.Response and event.status_code >= 300:
+                    status, take = event.status_code, refusal.extend
+                elif type(event) is h11.EndOfMessage:
+                    return f"HTTP {status}: {_excerpt(refusal)}" if status >= 300 else None
+
+
+@attrs.define
+class Gate:
+    """Holds requests back until all are connected, so that they really are sent at once."""
+
+    _expected: int
+    _open: trio.Event = attrs.field(factory=trio.Event)
+
+    async def arrive(self) -> None:
+        self._expected -= 1
+        if not self._expected:
+            self._open.set()
+        await self._open.wait()
+
+
+def _excerpt(data: bytes | bytearray) -> str:
+    return " ".join(data[:300].decode(errors="replace").split())
+
+
+def _describe(error: BaseException) -> str:
+    match error:
+        case trio.TooSlowError():
+            return "timed out"
+        case h11.RemoteProtocolError():
+            return f"the response was cut short or malformed ({error})"
+        case BaseExceptionGroup():
+            return _describe(error.exceptions[0])
+        case _:
+            return _describe(error.__cause__) if error.__cause__ else str(error)

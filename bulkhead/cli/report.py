@@ -1,0 +1,102 @@
+"""The figures of one benchmark workload. Only answered requests count towards throughput."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import msgspec
+
+from bulkhead.cli.client import Reply
+
+LOSSES_SHOWN = 5
+
+
+class Percentiles(msgspec.Struct, frozen=True):
+    p50: float
+    p90: float
+    p99: float
+
+
+class Result(msgspec.Struct, frozen=True, kw_only=True):
+    workload: str
+    requests: int
+    lost: int
+    losses: dict[str, int]
+    """How many were lost for each reason."""
+    duration_s: float
+    input_tokens: int
+    output_tokens: int
+    input_tokens_per_s: float
+    output_tokens_per_s: float
+    first_token_ms: Percentiles | None
+    inter_token_ms: Percentiles | None
+    """Between one stream's events, each of which may carry several tokens."""
+    longest_gap_ms: float
+
+
+def summarize(workload: str, replies: Sequence[Reply]) -> Result:
+    answered = [reply for reply in replies if reply.loss is None]
+    losses = Counter(reply.loss for reply in replies if reply.loss is not None)
+    duration_s = max(reply.ended for reply in replies) - min(reply.sent for reply in replies)
+    input_tokens = sum(reply.prompt_tokens or 0 for reply in answered)
+    output_tokens = sum(reply.output_tokens or 0 for reply in answered)
+    return Result(
+        workload=workload,
+        requests=len(replies),
+        lost=losses.total(),
+        losses=dict(losses.most_common()),
+        duration_s=round(duration_s, 4),
+        input_tokens=input_tokens,
+        output_tokens=output_tokens,
+        input_tokens_per_s=round(input_tokens / duration_s, 2),
+        output_tokens_per_s=round(output_tokens / duration_s, 2),
+        first_token_ms=_percentiles(reply.times[0] - reply.sent for reply in answered),
+        inter_token_ms=_percentiles(gap for reply in answered for gap in reply.gaps),
+        longest_gap_ms=_ms(max(reply.longest_gap for reply in replies)),
+    )
+
+
+def _ms(seconds: float) -> float:
+    return round(seconds * 1000, 3)
+
+
+def _percentiles(seconds: Iterable[float]) -> Percentiles | None:
+    """By nearest rank, so each is a time that some client really saw."""
+    if not (ordered := sorted(seconds)):
+        return None
+    return Percentiles(*(_ms(ordered[math.ceil(len(ordered) * p / 100) - 1]) for p in (50, 90, 99)))
+
+
+def table(results: Sequence[Result]) -> str:
+    rows = [
+        ["", "", "", "", "output", "input", "first token, ms", "inter-token, ms", "longest"],
+        ["workload", "requests", "lost", "seconds", "tok/s", "tok/s"]
+        + ["p50 / p90 / p99"] * 2
+        + ["gap, ms"],
+        *map(_row, results),
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+    ]
+    for result in results:
+        for reason, count in list(result.losses.items())[:LOSSES_SHOWN]:
+            lines.append(f"{result.workload}: {count} lost: {reason}")
+    return "\n".join(lines)
+
+
+def _row(result: Result) -> list[str]:
+    def spread(ms: Percentiles | None) -> str:
+        return f"{ms.p50:.1f} / {ms.p90:.1f} / {ms.p99:.1f}" if ms else "-"
+
+    return [
+        result.workload,
+        str(result.requests),
+        str(result.lost),
+        f"{result.duration_s:.2f}",
+        f"{result.output_tokens_per_s:,.1f}",
+        f"{result.input_tokens_per_s:,.1f}",
+        spread(result.first_token_ms),
+        spread(result.inter_token_ms),
+        f"{result.longest_gap_ms:.1f}",
+    ]
