@@ -1,0 +1,3 @@
+from bulkhead.gateway.actor import GATEWAY
+
+GATEWAY.main()

@@ -1,0 +1,53 @@
+"""The one shape of an error, which serves as a reply's body and as a stream's event."""
+
+from collections.abc import Sequence
+from http import HTTPStatus
+from typing import Self
+
+from bulkhead.gateway.orders import Cause, Failure
+
+RETRY_AFTER_S = 1
+
+_STATUSES = {Cause.INVALID: 400, Cause.NAME_IN_USE: 409, Cause.FAULT: 500, Cause.UNAVAILABLE: 503}
+
+
+class HttpError(Exception):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        field: str | None = None,
+        headers: Sequence[tuple[str, str]] = (),
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.field = field
+        self.retryable = status == HTTPStatus.SERVICE_UNAVAILABLE
+        self.headers = list(headers)
+        if self.retryable:
+            self.headers.append(("Retry-After", str(RETRY_AFTER_S)))
+
+    @classmethod
+    def of(cls, failure: Failure) -> Self:
+        return cls(_STATUSES[failure.cause], failure.message, failure.field)
+
+    @classmethod
+    def invalid(cls, field: str, reason: str) -> Self:
+        return cls(400, f"{field}: {reason}", field)
+
+    @classmethod
+    def internal(cls) -> Self:
+        return cls(500, "internal error; the server's log has the details")
+
+    @property
+    def body(self) -> object:
+        return {
+            "error": {
+                # The text can quote the client, and JSON cannot carry half a surrogate pair.
+                "message": str(self).encode(errors="replace").decode(),
+                "type": "server_error" if self.status >= 500 else "invalid_request_error",
+                "param": self.field and self.field.encode(errors="replace").decode(),
+                "code": self.status,
+                "retryable": self.retryable,
+            }
+        }

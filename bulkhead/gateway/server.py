@@ -1,0 +1,97 @@
+"""Accepts connections and runs each one's exchanges. No client can make this raise."""
+
+import contextlib
+import errno
+import logging
+import resource
+import socket
+from collections.abc import Awaitable, Callable
+from typing import TypeAlias
+
+import h11
+import trio
+
+from bulkhead.gateway.errors import HttpError
+from bulkhead.gateway.exchange import MAX_HEAD_BYTES, Exchange
+from bulkhead.gateway.wire import Wire
+
+logger = logging.getLogger(__name__)
+
+Handler: TypeAlias = Callable[[Exchange], Awaitable[None]]
+
+MAX_CONNECTIONS = 16_384
+SPARE_DESCRIPTORS = 128
+"""Kept from clients, so that the mailbox can always reach a peer's replacement."""
+
+ACCEPT_PAUSE_S = 0.1
+_BROKEN_LISTENER = {errno.EBADF, errno.EINVAL, errno.ENOTSOCK}
+
+
+async def serve(listener: socket.socket, handler: Handler) -> None:
+    """Connections beyond the limit wait in the listener's backlog."""
+    listener.setblocking(False)
+    vacancies = trio.Semaphore(_claim_descriptors())
+
+    async def attend(sock: socket.socket) -> None:
+        try:
+            with sock:
+                await converse(sock, handler)
+        except Exception:
+            logger.exception("a connection failed")
+        finally:
+            vacancies.release()
+
+    async with trio.open_nursery() as nursery:
+        while True:
+            await vacancies.acquire()
+            nursery.start_soon(attend, await _accept(listener))
+
+
+def _claim_descriptors() -> int:
+    """How many connections there are descriptors for, once the usual soft 1024 is raised."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    allowed = max(soft, min(hard, MAX_CONNECTIONS + SPARE_DESCRIPTORS))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+    return max(1, min(MAX_CONNECTIONS, allowed - SPARE_DESCRIPTORS))
+
+
+async def _accept(listener: socket.socket) -> socket.socket:
+    while True:
+        try:
+            return listener.accept()[0]
+        except (BlockingIOError, ConnectionAbortedError):
+            await trio.lowlevel.wait_readable(listener)
+        except OSError as error:
+            if error.errno in _BROKEN_LISTENER:
+                raise
+            logger.warning("cannot accept a connection: %s", error)
+            await trio.sleep(ACCEPT_PAUSE_S)
+
+
+async def converse(sock: socket.socket, handler: Handler) -> None:
+    with contextlib.suppress(OSError):  # it may have been reset already
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    wire = Wire(sock)
+    parser = h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_HEAD_BYTES)
+    with wire.scope:
+        while await _answer(Exchange(wire, parser), handler):
+            if parser.our_state is not h11.DONE or parser.their_state is not h11.DONE:
+                await wire.linger()
+                return
+            parser.start_next_cycle()
+            await trio.lowlevel.checkpoint()  # pipelined requests must not starve the streams
+
+
+async def _answer(exchange: Exchange, handler: Handler) -> bool:
+    """Whether there was a request."""
+    try:
+        if not await exchange.read():
+            return False
+        await handler(exchange)
+    except HttpError as error:
+        exchange.refuse(error)
+    except Exception:
+        logger.exception("%s %r failed", exchange.method, exchange.path)
+        exchange.refuse(HttpError.internal())
+    await exchange.written()
+    return True
