@@ -16,6 +16,9 @@ Fields: TypeAlias = dict[str, object]
 Unsupported: TypeAlias = Mapping[str, tuple[object, ...]]
 """Fields that would change the answer but are not implemented, with the values that would not."""
 
+MAX_DIAGNOSED_BYTES = 512 * 1024
+"""Finding a flaw's field is slow, and every stream waits meanwhile."""
+
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -57,6 +60,8 @@ def _same(value: object, other: object) -> bool:
 
 def _diagnose(body: bytes | bytearray) -> HttpError | None:
     """msgspec gives only an offset for what a laxer parser accepts. That one can find the field."""
+    if len(body) > MAX_DIAGNOSED_BYTES:
+        return None
     try:
         return _find_flaw(json.loads(body.decode(errors="surrogateescape"), parse_int=float), "")
     except (ValueError, RecursionError):

@@ -18,6 +18,7 @@ from bulkhead.messages.config import Config
 from bulkhead.messages.requests import Chat, ChatMessage, Finish, Output
 
 DEFAULT_COMPLETION_TOKENS = 16
+MAX_MESSAGES = 16_384
 
 UNSUPPORTED: Unsupported = {
     **settings.UNSUPPORTED,
@@ -79,7 +80,7 @@ class CompletionBody(Body, kw_only=True):
 
 
 class ChatBody(Body, kw_only=True):
-    messages: Annotated[list[Fields], msgspec.Meta(min_length=1)]
+    messages: Annotated[list[Fields], msgspec.Meta(min_length=1, max_length=MAX_MESSAGES)]
 
 
 class Part(msgspec.Struct):
