@@ -1,0 +1,154 @@
+"""A real gateway on a loopback socket, with the test playing its peers and its clients."""
+
+import json
+import socket
+from contextlib import AsyncExitStack, asynccontextmanager
+
+import attrs
+import h11
+import trio
+
+from bulkhead.gateway.actor import GATEWAY
+from bulkhead.messages.base import Role, pack
+from bulkhead.messages.lifecycle import Ready, ServerStatus
+from bulkhead.messages.requests import Decoded, Encode, Encoded, Finish, Generate, Linked, Output
+from bulkhead.testing import Peer, Stage, make_config, run_actor
+
+CHAT, COMPLETIONS, GENERATE = "/v1/chat/completions", "/v1/completions", "/generate"
+HELLO = [{"role": "user", "content": "hello"}]
+LENGTH = Finish("length")
+
+
+@attrs.frozen
+class Answer:
+    status: int
+    headers: dict[str, str]
+    body: bytes
+
+    @property
+    def json(self):
+        return json.loads(self.body)
+
+    @property
+    def error(self):
+        return self.json["error"]
+
+    @property
+    def events(self):
+        """Of a stream that ended properly."""
+        *events, done, rest = self.body.split(b"\n\n")
+        assert (done, rest) == (b"data: [DONE]", b"")
+        assert all(event.startswith(b"data: ") and b"\n" not in event for event in events)
+        return [json.loads(event.removeprefix(b"data: ")) for event in events]
+
+
+class Caller:
+    """A client that sends and reads in separate steps, so that a test can act between them."""
+
+    def __init__(self, stream):
+        self.stream = stream
+        self._parser = h11.Connection(h11.CLIENT)
+        self._head = None
+        self._body = b""
+
+    async def send(self, method, path, body=b"", headers=()):
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        headers = [("Host", "test"), ("Content-Length", str(len(data))), *headers]
+        request = h11.Request(method=method, target=path, headers=headers)
+        events = [request, h11.Data(data), h11.EndOfMessage()]
+        await self.stream.send_all(b"".join(map(self._parser.send, events)))
+
+    async def _read(self):
+        while (event := self._parser.next_event()) is h11.NEED_DATA:
+            self._parser.receive_data(await self.stream.receive_some())
+        if isinstance(event, h11.Response):
+            self._head = event
+        elif isinstance(event, h11.Data):
+            self._body += event.data
+        return event
+
+    async def await_events(self, count):
+        while self._body.count(b"\n\n") < count:
+            await self._read()
+
+    async def answer(self):
+        while not isinstance(await self._read(), h11.EndOfMessage):
+            pass
+        headers = {name.decode(): value.decode() for name, value in self._head.headers}
+        answer, self._body = Answer(self._head.status_code, headers, self._body), b""
+        if self._parser.their_state is h11.DONE:
+            self._parser.start_next_cycle()
+        return answer
+
+
+@attrs.define
+class Rig:
+    stage: Stage
+    port: int
+    _cleanup: AsyncExitStack
+    tokenizer: Peer = attrs.field(init=False)
+    scheduler: Peer = attrs.field(init=False)
+
+    @property
+    def supervisor(self):
+        return self.stage.supervisor
+
+    async def connect(self):
+        stream = await trio.open_tcp_stream("127.0.0.1", self.port)
+        return Caller(await self._cleanup.enter_async_context(stream))
+
+    async def post(self, path, body):
+        """Returns without waiting for the answer."""
+        caller = await self.connect()
+        await caller.send("POST", path, body)
+        return caller
+
+    async def ask(self, method, path, body=b"", headers=()):
+        caller = await self.connect()
+        async with caller.stream:
+            await caller.send(method, path, body, headers)
+            return await caller.answer()
+
+    async def until(self, path, holds):
+        """The inbox and the socket are not ordered, so ask until a message has taken effect."""
+        while not holds(answer := await self.ask("GET", path)):
+            pass
+        return answer
+
+    async def enter(self, state, **status):
+        self.supervisor.send(ServerStatus(state, **{"pool_tokens": 1024, **status}))
+        await self.until("/status", lambda answer: answer.json["state"] == state)
+
+    async def encode(self, tokens):
+        asked = await self.tokenizer.expect(Encode)
+        self.tokenizer.send(Encoded(asked.ticket, pack(tokens)))
+        return asked.prompt
+
+    async def submitted(self):
+        return (await self.tokenizer.expect(Generate)).submit
+
+    def produce(self, submit, texts, finish=None, *, start=0, cached=0):
+        """One token for each text, numbered from 100 by position; the last has the finish."""
+        for position, text in enumerate(texts, start):
+            end = finish if position == start + len(texts) - 1 else None
+            output = Output(
+                submit.id, submit.attempt, position, [100 + position], cached, end, text
+            )
+            self.tokenizer.send(Decoded([output]))
+
+
+@asynccontextmanager
+async def gateway(state="ready", **sections):
+    with socket.create_server(("127.0.0.1", 0)) as listener, trio.fail_after(30):
+        async with (
+            run_actor(GATEWAY, make_config(**sections), descriptors=(listener.fileno(),)) as stage,
+            AsyncExitStack() as cleanup,
+        ):
+            rig = Rig(stage, listener.getsockname()[1], cleanup)
+            await stage.supervisor.expect(Ready)
+            rig.scheduler = stage.add_peer(Role.SCHEDULER)
+            rig.tokenizer = stage.add_peer(Role.TOKENIZER)
+            rig.tokenizer.send(Linked(rig.scheduler.epoch))
+            if state is not None:
+                await rig.enter(state)
+            yield rig

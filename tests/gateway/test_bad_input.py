@@ -1,0 +1,137 @@
+"""Bad input gets a 400 that names the field, reaches no peer and disturbs no one."""
+
+import json
+import random
+
+from bulkhead.gateway import bodies, completions, generate
+from bulkhead.gateway.errors import HttpError
+from bulkhead.testing import make_config
+from tests.gateway.rig import CHAT, COMPLETIONS, GENERATE, HELLO, LENGTH, gateway
+
+VALID = {CHAT: {"messages": HELLO}, COMPLETIONS: {"prompt": "hi"}, GENERATE: {"input_ids": [5]}}
+HALF = "\ud83d"
+IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+
+BAD_SETTINGS = {
+    "temperature": [-1, True, "1", float("nan"), float("inf"), 1e300, 10**30, 10**400],
+    "top_k": [-2, 1.5, 2**63],
+    "top_p": [0, 1.1],
+    "min_p": [-0.1, 2],
+    "seed": [2**63, -(2**63) - 1, 1.5],
+    "n": [0, 100_000_000],
+    "stop": [5, HALF, ["x"] * 65, "x" * 1025],
+    "stop_token_ids": [[512], [-1], [2**70], [1] * 257],
+    "ignore_eos": [1],
+    "presence_penalty": [0.5, False],
+    "repetition_penalty": [1.1],
+    "logit_bias": [{"5": 1}],
+    "regex": ["(["],
+    "json_schema": ['{"type": "nope"}'],
+}
+BAD_FIELDS = [
+    (GENERATE, "input_ids", [[-1], [512], [True], [1.5], [], [2**40], [[5], []], [5, [5]], "5"]),
+    (GENERATE, "input_ids", [[[5]] * 2049, [[[5]]], [5] * 256]),
+    (GENERATE, "text", ["both", HALF]),
+    (GENERATE, "rid", [HALF, 5, "a\nb", ["a", "b"], "x" * 257]),
+    (GENERATE, "sampling_params", [5, [], [{}, {}], {"max_new_tokens": 0}, {HALF: 1}]),
+    (GENERATE, "return_logprob", [True]),
+    (GENERATE, "top_logprobs_num", [-1]),
+    (GENERATE, "image_data", ["data:,"]),
+    (COMPLETIONS, "prompt", [None, [-1], [], HALF, ["a", HALF], ["a", 5], {}, ["a", [512]]]),
+    (COMPLETIONS, "max_tokens", [0, -1, 2**31, 1.5, True]),
+    (COMPLETIONS, "logprobs", [0, 1]),
+    (COMPLETIONS, "echo", [True]),
+    (COMPLETIONS, "stream", ["yes"]),
+    (COMPLETIONS, "stream_options", [{"include_usage": 1}]),
+    (CHAT, "messages", [None, [], "hi", [5], [{}], [{"role": "king"}], [{"role": HALF}]]),
+    (CHAT, "messages", [[{"role": "user", "content": c}] for c in (5, HALF, [IMAGE], [{}])]),
+    (CHAT, "messages", [[{"role": "assistant", "tool_calls": [{"id": "1"}]}]]),
+    (CHAT, "messages", [HELLO * 16_385]),
+    (CHAT, "tools", [[{"type": "function"}]]),
+    (CHAT, "tool_choice", ["required"]),
+    (CHAT, "response_format", [{"type": "json_object"}]),
+    (CHAT, "top_logprobs", [1_000_000]),
+    (CHAT, "min_tokens", [3]),
+]
+
+
+def bad_requests():
+    for path, field, values in BAD_FIELDS:
+        yield from ((path, {field: value}, field) for value in values)
+    for field, values in BAD_SETTINGS.items():
+        for value in values:
+            yield CHAT, {field: value}, field
+            yield GENERATE, {"sampling_params": {field: value}}, f"sampling_params.{field}"
+
+
+async def test_each_bad_field_is_named_and_a_bystander_goes_on():
+    async with gateway() as rig:
+        bystander = await rig.post(COMPLETIONS, {"prompt": [5], "stream": True})
+        submit = await rig.submitted()
+        rig.produce(submit, ["a"])
+        for path, fields, field in bad_requests():
+            answer = await rig.ask("POST", path, {**VALID[path], **fields})
+            assert answer.status == 400, fields
+            assert answer.error["param"].startswith(field), answer.error
+            assert answer.error["message"].startswith(answer.error["param"] + ": ")
+        rig.produce(submit, ["b"], LENGTH, start=1)
+        assert [e["choices"][0]["text"] for e in (await bystander.answer()).events] == ["a", "b"]
+        await rig.post(COMPLETIONS, {"prompt": [6]})
+        assert (await rig.submitted()).id > submit.id
+        assert rig.tokenizer.unread == []
+
+
+async def test_bodies_that_are_no_json_object():
+    deep = b'{"prompt": "a", "x": %b%b}' % (b"[" * 100_000, b"]" * 100_000)
+    long = b'{"prompt": "a", "seed": %b}' % (b"9" * 10_000)
+    async with gateway() as rig:
+        for body in [b"", b"{", b"[]", b"null", b"\xff", b'{"prompt": "\xff"}', deep, long]:
+            assert (await rig.ask("POST", COMPLETIONS, body)).status == 400, body[:30]
+
+
+async def test_lengths_are_judged_after_encoding_and_before_a_stream_begins():
+    async with gateway() as rig:
+        for tokens, said in [([], "no tokens"), ([5] * 250, "250 tokens and 7 of output make 257")]:
+            caller = await rig.post(COMPLETIONS, {"prompt": "\4", "max_tokens": 7, "stream": True})
+            await rig.encode(tokens)
+            answer = await caller.answer()
+            assert answer.status == 400
+            assert said in answer.error["message"]
+
+
+async def test_null_unknown_and_neutral_fields_are_tolerated():
+    neutral = {"presence_penalty": 0.0, "repetition_penalty": 1, "logit_bias": {}, "tools": []}
+    more = {"response_format": {"type": "text"}, "logprobs": False, "user": "u", "novel": [1]}
+    nulls = dict.fromkeys(["temperature", "n", "stop", "stream", "stream_options", "echo"])
+    sglang = {"lora_path": None, "return_logprob": False, "logprob_start_len": -1, "text": None}
+    async with gateway() as rig:
+        for path, fields in [(COMPLETIONS, {**neutral, **more, **nulls}), (GENERATE, sglang)]:
+            await rig.post(path, {"prompt": [5], "input_ids": [5], **fields})
+            assert (await rig.submitted()).sampling.temperature == 1.0
+
+
+def test_no_value_of_any_field_raises_anything_but_a_400():
+    rng, config = random.Random(0), make_config()
+    atoms = [None, True, 0, -1, 5, 2**63, 10**400, 0.5, float("nan"), "", "user", HALF, " - at `$."]
+    routes = [
+        (completions.parse_chat, completions.ChatBody, CHAT),
+        (completions.parse_completion, completions.CompletionBody, COMPLETIONS),
+        (generate.parse_generate, generate.GenerateBody, GENERATE),
+    ]
+    keys = [*generate.SamplingParams.__struct_fields__, "role", "content", "type", "text"]
+
+    def value(depth):
+        match rng.randrange(4 if depth else 1):
+            case 2:
+                return [value(depth - 1) for _ in range(rng.randrange(3))]
+            case 3:
+                return {rng.choice(keys): value(depth - 1) for _ in range(rng.randrange(3))}
+        return rng.choice(atoms)
+
+    for _ in range(20_000):
+        parse, shape, path = rng.choice(routes)
+        body = json.dumps({**VALID[path], rng.choice(shape.__struct_fields__): value(3)})
+        try:
+            parse(bodies.parse(body.encode()), config)
+        except HttpError as error:
+            assert (error.status, bool(error.field)) == (400, True), body

@@ -1,0 +1,325 @@
+import random
+
+import attrs
+import pytest
+
+from bulkhead.gateway.ledger import Ledger
+from bulkhead.gateway.orders import Cause, Prompt
+from bulkhead.messages.base import Role, pack, unpack
+from bulkhead.messages.faults import Interrupted, Involved, Resumed, Verdict
+from bulkhead.messages.lifecycle import PeerDown, PeerUp, ServerStatus, Shutdown
+from bulkhead.messages.requests import (
+    Cancel,
+    Decoded,
+    Encode,
+    Encoded,
+    EncodeRefused,
+    Finish,
+    Generate,
+    Linked,
+    Load,
+    Output,
+    Sampling,
+)
+from bulkhead.testing import make_config
+
+FIRST = 7 << 40
+IDS = pack([5, 6, 7])
+
+
+@attrs.define
+class Listener:
+    requests: list = attrs.field(factory=list)
+    tokens: list = attrs.field(factory=list)
+    endings: list = attrs.field(factory=list)
+
+    def accepted(self, requests):
+        self.requests = requests
+
+    def produced(self, request, output):
+        self.tokens += output.tokens
+
+    def completed(self):
+        self.endings.append("completed")
+
+    def failed(self, failure):
+        self.endings.append(failure)
+
+
+class Desk:
+    """A linked ledger. Each method returns the messages that it caused."""
+
+    def __init__(self, pool_tokens=1024, **sections):
+        self.ledger = Ledger(make_config(**sections), epoch=7)
+        self.now = 0.0
+        self.epochs = {Role.TOKENIZER: 1, Role.SCHEDULER: 2}
+        self.clients, self.orders = {}, {}
+        ups = [PeerUp(role, epoch) for role, epoch in self.epochs.items()]
+        self.tell(ServerStatus("ready", pool_tokens=pool_tokens), *ups, Linked(2))
+
+    def tell(self, *messages):
+        for message in messages:
+            self.ledger.receive(message, self.now)
+        return [message for _, message in self.ledger.advance(self.now)]
+
+    def admit(self, name, *sources, max_tokens=8, **more):
+        prompts = [
+            Prompt(name, source, Sampling(max_tokens), fingerprint=f"#{name}", **more)
+            for source in sources or [IDS]
+        ]
+        self.clients[name] = Listener()
+        self.orders[name] = self.ledger.admit(prompts, self.clients[name])
+        return self.tell()
+
+    def kill(self, role):
+        return self.tell(PeerDown(role, self.epochs[role]))
+
+    def replace(self, role, **verdict):
+        dead, self.epochs[role] = self.epochs[role], max(self.epochs.values()) + 1
+        up = PeerUp(role, self.epochs[role])
+        return self.tell(up, Linked(self.epochs[Role.SCHEDULER]), Verdict(dead, **verdict))
+
+    def failure(self, name):
+        [failure] = self.clients[name].endings
+        return failure
+
+
+def token(request_id, attempt, position, **more):
+    return Decoded([Output(request_id, attempt, position, [100 + position], **more)])
+
+
+def submits(messages):
+    return [
+        (m.submit.id, m.submit.attempt, list(unpack(m.submit.output)))
+        for m in messages
+        if isinstance(m, Generate)
+    ]
+
+
+def test_a_prompt_is_encoded_once_for_all_its_choices():
+    desk = Desk()
+    assert desk.admit("a", "hi", choices=2) == [Encode(FIRST, "hi")]
+    sent = [generate.submit for generate in desk.tell(Encoded(FIRST, IDS))]
+    assert [(s.id, s.sampling.choice, s.prompt, s.name, s.fingerprint) for s in sent] == [
+        (FIRST, 0, IDS, "a", "#a"),
+        (FIRST + 1, 1, IDS, "a", "#a"),
+    ]
+    desk.tell(token(FIRST, 0, 0, finish=Finish("stop")))
+    assert desk.clients["a"].endings == []
+    assert desk.tell(token(FIRST + 1, 0, 0, finish=Finish("stop"))) == []
+    assert (desk.clients["a"].endings, desk.ledger.live) == (["completed"], 0)
+
+
+@pytest.mark.parametrize(
+    ("answer", "said"),
+    [
+        (Encoded(FIRST + 1, b""), "no tokens"),
+        (Encoded(FIRST + 1, pack([512])), "token 512"),
+        (EncodeRefused(FIRST + 1, "no template"), "prompt: no template"),
+    ],
+)
+def test_nothing_of_a_batch_runs_if_one_prompt_is_bad(answer, said):
+    desk = Desk()
+    desk.admit("a", "good", "bad")
+    assert desk.tell(Encoded(FIRST, IDS), answer) == []
+    assert said in desk.failure("a").message
+    assert desk.ledger.live == 0
+
+
+@pytest.mark.parametrize(
+    ("pool", "length", "wanted", "clip", "outcome"),
+    [
+        (1024, 255, 1, False, 1),
+        (1024, 255, 2, False, "255 tokens and 2 of output make 257, more than the context length"),
+        (1024, 250, 16, True, 6),
+        (1024, 10, 16, True, 16),
+        (1024, 256, 16, True, "256 tokens leave no room for output in the context length of 256"),
+        (64, 60, 256, True, 4),
+        (64, 60, 5, False, "more than the KV pool of 64 tokens"),
+    ],
+)
+def test_the_edge_of_the_context_and_of_the_pool(pool, length, wanted, clip, outcome):
+    desk = Desk(pool)
+    sent = desk.admit("a", pack([1] * length), max_tokens=wanted, clip=clip)
+    if isinstance(outcome, int):
+        assert sent[0].submit.sampling.max_tokens == outcome
+    else:
+        assert sent == []
+        assert outcome in desk.failure("a").message
+
+
+def test_the_queue_follows_the_seats_and_counts_what_is_being_encoded():
+    desk = Desk(limits={"rows": 3}, gateway={"max_queued_requests": 2})
+    desk.admit("a", "text", choices=4)
+    assert desk.admit("b", choices=2) == []
+    assert desk.failure("b").cause is Cause.UNAVAILABLE
+    desk.tell(Load(seats=2))
+    assert desk.admit("c") == []
+    desk.tell(Load(seats=3))
+    assert len(desk.admit("d")) == 1
+    desk.admit("never", choices=6)
+    assert desk.failure("never").cause is Cause.INVALID
+
+
+def test_a_convicted_fingerprint_is_refused_before_encoding():
+    desk = Desk()
+    desk.tell(ServerStatus("ready", pool_tokens=1024, refusals={"#a": "inc-3"}))
+    assert desk.admit("a", "poison") == []
+    assert desk.failure("a").cause is Cause.INVALID
+    assert "inc-3" in desk.failure("a").message
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_resuming_takes_the_peer_the_link_and_the_verdict_in_any_order(seed):
+    desk = Desk()
+    desk.admit("a")
+    desk.tell(token(FIRST, 0, 0, cached_tokens=2))
+    assert desk.kill(Role.SCHEDULER) == [Interrupted(2, [Involved(FIRST, "a", "#a", 1, 2)])]
+    assert desk.admit("b") == []
+    *early, last = random.Random(seed).sample([PeerUp(Role.SCHEDULER, 3), Linked(3), Verdict(2)], 3)
+    assert desk.tell(*early) == []
+    assert submits(desk.tell(last)) == [(FIRST, 1, [100]), (FIRST + 1, 0, [])]
+    desk.tell(token(FIRST, 0, 1), token(FIRST, 1, 1, cached_tokens=3))
+    assert desk.clients["a"].tokens == [100, 101]
+    assert desk.clients["a"].requests[0].cached_tokens == 2
+
+
+def test_a_new_tokenizer_must_link_for_itself():
+    desk = Desk()
+    desk.admit("a", "text")
+    assert desk.kill(Role.TOKENIZER) == [Interrupted(1, [Involved(FIRST, "a", "#a", -1, 0)])]
+    assert desk.tell(PeerUp(Role.TOKENIZER, 3), Verdict(1)) == []
+    assert desk.tell(Linked(2)) == [Encode(FIRST, "text")]
+
+
+def test_a_prompt_being_encoded_is_no_suspect_in_the_schedulers_death():
+    desk = Desk()
+    desk.admit("a", "text")
+    assert desk.kill(Role.SCHEDULER) == [Interrupted(2, [])]
+    assert desk.replace(Role.SCHEDULER) == [Encode(FIRST, "text")]
+    assert submits(desk.tell(Encoded(FIRST, IDS), Encoded(FIRST, IDS))) == [(FIRST, 0, [])]
+
+
+def test_a_gap_in_the_positions_is_a_broken_invariant():
+    desk = Desk()
+    desk.admit("a")
+    with pytest.raises(AssertionError):
+        desk.tell(token(FIRST, 0, 1))
+
+
+@pytest.mark.parametrize(("flowing", "stall_ms"), [(True, 4000), (False, 2000)])
+def test_the_stall_runs_from_the_last_output_if_there_was_one(flowing, stall_ms):
+    desk = Desk()
+    desk.admit("a")
+    desk.now = 1.0
+    if flowing:
+        desk.tell(token(FIRST, 0, 0))
+    desk.now = 3.0
+    desk.kill(Role.TOKENIZER)
+    desk.replace(Role.TOKENIZER)
+    desk.now = 5.0
+    assert desk.tell(token(FIRST, 1, int(flowing))) == [Resumed(1, stall_ms)]
+    assert desk.tell(token(FIRST, 1, flowing + 1)) == []
+
+
+def test_an_idle_death_is_over_at_once():
+    assert Desk().kill(Role.SCHEDULER) == [Interrupted(2, []), Resumed(2, 0.0)]
+
+
+def test_suspects_run_alone_and_only_the_guilty_one_fails():
+    desk = Desk()
+    a, b, c, late = range(FIRST, FIRST + 4)
+    desk.admit("a", "text")
+    desk.admit("b")
+    desk.admit("c")
+    desk.kill(Role.TOKENIZER)
+    assert desk.replace(Role.TOKENIZER, isolate=[a, b, c]) == [Encode(a, "text")]
+    assert desk.admit("late") == []
+    assert submits(desk.tell(Encoded(a, IDS))) == [(b, 1, [])]
+
+    assert desk.kill(Role.TOKENIZER) == [Interrupted(3, [Involved(b, "b", "#b", 0, 1)])]
+    sent = desk.replace(Role.TOKENIZER, convicted=[b], incident="inc-1")
+    assert (sent[0], submits(sent)) == (Cancel(b), [(c, 1, [])])
+    assert desk.failure("b").cause is Cause.FAULT
+    assert "inc-1" in desk.failure("b").message
+
+    sent = desk.tell(token(c, 1, 0), token(c, 1, 1))  # the second crossed the Cancel
+    assert sent[0] == Cancel(c)
+    assert submits(sent) == [(a, 0, []), (c, 2, [100]), (late, 0, [])]
+
+
+def test_a_suspect_whose_client_leaves_makes_way():
+    desk = Desk()
+    desk.admit("a")
+    desk.admit("b")
+    desk.kill(Role.SCHEDULER)
+    desk.replace(Role.SCHEDULER, isolate=[FIRST, FIRST + 1])
+    desk.ledger.cancel(desk.orders["a"])
+    sent = desk.tell()
+    assert (sent[0], submits(sent)) == (Cancel(FIRST), [(FIRST + 1, 1, [])])
+
+
+def test_two_deaths_need_two_verdicts():
+    desk = Desk()
+    desk.admit("a")
+    desk.kill(Role.SCHEDULER)
+    assert desk.kill(Role.TOKENIZER) == [Interrupted(1, [])]
+    assert desk.replace(Role.SCHEDULER) == []
+    assert submits(desk.replace(Role.TOKENIZER)) == [(FIRST, 1, [])]
+
+
+def test_shutdown_fails_each_order_once_and_refuses_the_next():
+    desk = Desk()
+    desk.admit("a", choices=2)
+    assert desk.tell(Shutdown("budget spent")) == [Cancel(FIRST), Cancel(FIRST + 1)]
+    desk.admit("b")
+    assert desk.failure("a").message == desk.failure("b").message == "budget spent"
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_every_order_ends_once_with_its_tokens_whatever_dies(seed):
+    rng, desk = random.Random(seed), Desk()
+    running, in_transit, cancelled = {}, [], set()
+
+    def obey(messages):
+        for message in messages:
+            match message:
+                case Encode():
+                    in_transit.append(Encoded(message.ticket, IDS))
+                case Generate(submit):
+                    running[submit.id] = (submit.attempt, len(unpack(submit.output)))
+                case Cancel():
+                    running.pop(message.id, None)
+
+    def step():
+        for request_id, (attempt, position) in list(running.items()):
+            finish = Finish("length") if position == 7 else None
+            in_transit.append(token(request_id, attempt, position, finish=finish))
+            running[request_id] = (attempt, position + 1)
+            if finish:
+                del running[request_id]
+        for _ in range(rng.randint(0, len(in_transit))):
+            obey(desk.tell(in_transit.pop(0)))
+
+    for number in range(40):
+        obey(desk.admit(str(number), rng.choice([IDS, "text"])))
+        step()
+        if rng.random() < 0.1 and not desk.clients[name := str(rng.randint(0, number))].endings:
+            desk.ledger.cancel(desk.orders[name])
+            cancelled.add(name)
+            obey(desk.tell())
+        if rng.random() < 0.2:
+            role = rng.choice([Role.TOKENIZER, Role.SCHEDULER])
+            involved = [request.id for request in desk.kill(role)[0].requests]
+            running.clear()
+            if role is Role.TOKENIZER:
+                in_transit.clear()
+            obey(desk.replace(role, isolate=rng.choice([[], involved])))
+    while running or in_transit:
+        step()
+
+    assert desk.ledger.live == 0
+    for name, client in desk.clients.items():
+        assert client.endings == ([] if name in cancelled else ["completed"])
+        assert client.tokens == list(range(100, 108))[: len(client.tokens)]
+        assert name in cancelled or len(client.tokens) == 8
