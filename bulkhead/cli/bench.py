@@ -65,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     try:
         results = trio.run(measure, arguments)
-    except* KeyboardInterrupt:
+    except* KeyboardInterrupt:  # out of its nursery's group, for `main` to see
         raise KeyboardInterrupt from None
     if arguments.json:
         print(msgspec.json.format(msgspec.json.encode(results).decode()))

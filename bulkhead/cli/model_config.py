@@ -154,7 +154,7 @@ def _refuse_unsupported(config: _Fields, layers: int) -> None:
         method = quantization.get("quant_method", "quantised")
         config.refuse(f"quantization_config: {method} checkpoints are not supported")
     if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
-        config.refuse(f"hidden_act {activation} is not supported, only silu")
+        config.refuse(f"hidden_act {activation!r} is not supported, only silu")
     if kinds := config.listed("layer_types"):
         if other := [kind for kind in kinds[:layers] if kind != "full_attention"]:
             config.refuse(f"layer_types: {other[0]} is not supported, only full_attention")

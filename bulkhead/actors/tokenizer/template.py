@@ -31,6 +31,8 @@ class ChatTemplate:
             raise StartError(
                 f"the chat template does not compile: line {error.lineno}: {error.message}"
             ) from None
+        except SyntaxError as error:  # Jinja leaves a stray `break` for Python to find
+            raise StartError(f"the chat template does not compile: {error.msg}") from None
 
     def render(self, chat: Chat) -> str:
         """The prompt for the assistant's next turn. A template can raise anything."""

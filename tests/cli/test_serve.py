@@ -1,0 +1,237 @@
+import subprocess
+import sys
+import types
+from pathlib import Path
+
+import pytest
+import torch
+
+from bulkhead.cli import flags, make_reference
+from bulkhead.cli.machine import Gpu, find_gpus, torch_has_cuda
+from bulkhead.cli.main import main
+from bulkhead.cli.serve import resolve
+from bulkhead.messages.config import Limits, StartError, SupervisorConfig
+from tests.cli.conftest import H100
+
+T4 = Gpu(15 * 2**30, (7, 5))
+
+
+def test_the_flag_reference_is_current():
+    written = (Path(__file__).parents[2] / "docs/flags.md").read_text()
+    assert written == make_reference.render(), (
+        "run: python -m bulkhead.cli.make_reference > docs/flags.md"
+    )
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_spelling_out_a_default_changes_nothing(serve, folder, equip, monkeypatch, on_gpu):
+    equip(*[H100] * on_gpu)
+    monkeypatch.setenv("XDG_STATE_HOME", "/state")
+    declared = [
+        f"{flag.names[0]} {flag.options['default']}"
+        for group in flags.GROUPS.values()
+        for flag in group
+        if flag.options.get("default") is not None
+    ]
+    common = f"--tokenizer-path {folder}, --served-model-name {folder}, --revision main"
+    common += ", --context-length 1000, --dtype bfloat16, --load-format safetensors"
+    common += ", --state-dir /state/bulkhead"
+    gpu = "--device cuda, --max-running-requests 256, --chunked-prefill-size 8192"
+    gpu += ", --attention-backend flashinfer"
+    cpu = "--device cpu, --max-running-requests 64, --chunked-prefill-size 512"
+    cpu += ", --attention-backend torch, --cuda-graph-max-bs 0"
+    for line in [*declared, *common.split(","), *(gpu if on_gpu else cpu).split(",")]:
+        assert serve(line) == serve(), line
+
+
+def test_flags_reach_the_config(serve):
+    config = serve(
+        "--host ::1 --port=0 --served-model-name toy --max-queued-requests 8 --context-len 100 "
+        "--page-size 3 --max-running-requests 5 --chunked-prefill-size -1 --steps-in-flight 3 "
+        "--schedule-policy lpm --disable-radix-cache --mem-frac 0.7 --max-total-tokens 50 "
+        "--dtype half --load-format dummy --standby 0 --max-restarts 2 --watchdog-timeout 1.5 "
+        "--drain-timeout 0 --state-dir /s --crash-dump-folder d --enable-fault-injection "
+        "--log-level WARN"
+    )
+    gateway, executor = config.gateway, config.executor
+    assert (gateway.host, gateway.port, gateway.model_name) == ("::1", 0, "toy")
+    assert (gateway.max_queued_requests, gateway.fault_injection) == (8, True)
+    assert config.limits == Limits(
+        context_tokens=100, page_size=3, rows=5, prefill_tokens=100, steps_in_flight=3
+    )
+    assert (config.scheduler.policy, config.scheduler.prefix_cache) == ("lpm", False)
+    assert (executor.memory_fraction, executor.max_total_tokens) == (0.7, 50)
+    assert (executor.dtype, executor.dummy_weights) == ("float16", True)
+    assert config.supervisor == SupervisorConfig(
+        standbys=0,
+        max_restarts=2,
+        watchdog_timeout_s=1.5,
+        drain_timeout_s=0,
+        state_dir="/s",
+        crash_dump_folder=str(Path.cwd() / "d"),
+    )
+    assert config.log_level == "warning"
+    assert serve("--disable-overlap-schedule").limits.steps_in_flight == 1
+
+
+@pytest.mark.parametrize(("gib", "tokens"), [(16, 2048), (20, 4096), (48, 4096), (60, 8192)])
+def test_the_prefill_chunk_follows_the_chosen_gpu(serve, equip, gib, tokens):
+    equip(H100, Gpu(gib * 2**30, (8, 0)))
+    assert serve("--base-gpu-id 1").limits.prefill_tokens == tokens
+
+
+@pytest.mark.parametrize(
+    ("line", "rows"),
+    [
+        ("", 256),
+        ("--max-running-requests 512", 256),
+        ("--max-running-requests 40", 40),
+        ("--cuda-graph-max-bs 9", 9),
+        ("--cuda-graph-max-bs-decode 9 --attention-backend triton", 9),
+        ("--disable-cuda-graph", 0),
+        ("--attention-backend torch_native", 0),
+        ("--device cpu", 0),
+    ],
+)
+def test_graph_rows(serve, equip, line, rows):
+    equip(H100)
+    assert serve(line).executor.graph_rows == rows
+
+
+@pytest.mark.parametrize(
+    ("gpus", "saved", "dtype"),
+    [
+        ([], "float32", "float32"),
+        ([], ..., "float32"),
+        ([H100], "float32", "bfloat16"),
+        ([H100], "float16", "float16"),
+        ([T4], "bfloat16", "float16"),
+    ],
+)
+def test_the_automatic_dtype(serve, equip, gpus, saved, dtype):
+    equip(*gpus)
+    assert serve(torch_dtype=saved).executor.dtype == dtype
+
+
+@pytest.mark.parametrize(
+    ("gpu", "has", "line", "reason"),
+    [
+        (H100, {"packages": ()}, "", "is not installed"),
+        (H100, {"nvcc": False}, "", "needs nvcc"),
+        (H100, {}, "--dtype fp32", "16-bit"),
+        (H100, {}, '--json-model-override-args {"head_dim":96}', "are 96"),
+        (T4, {}, "", "this GPU has 7.5"),
+    ],
+)
+def test_what_keeps_flashinfer_from_running_is_said(serve, equip, caplog, gpu, has, line, reason):
+    equip(gpu, **has)
+    assert serve(line).executor.attention_backend == "triton"
+    assert reason in caplog.text
+    with pytest.raises(StartError, match=reason):
+        serve(f"{line} --attention-backend flashinfer")
+
+
+def test_fa3_means_flashinfer(serve, equip, caplog):
+    equip(H100, nvcc=False, packages=("flashinfer", "flashinfer_jit_cache"))
+    assert serve("--attention-backend fa3").executor.attention_backend == "flashinfer"
+    assert "fa3 means flashinfer" in caplog.text
+
+
+def test_a_gpu_needs_a_cuda_build_of_torch(serve, equip, caplog):
+    equip(H100, cuda_torch=False)
+    assert serve().executor.device == "cpu"
+    assert "not a CUDA build" in caplog.text
+    with pytest.raises(StartError, match="not a CUDA build"):
+        serve("--device cuda")
+
+
+def test_the_build_of_torch_is_read_from_its_files():
+    assert torch_has_cuda() == (torch.version.cuda is not None)
+
+
+@pytest.mark.gpu
+def test_gpus_are_seen_as_torch_sees_them():
+    seen = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    assert find_gpus() == [Gpu(gpu.total_memory, (gpu.major, gpu.minor)) for gpu in seen]
+
+
+def test_harmless_sglang_flags_get_a_notice_each(serve, caplog):
+    plain = serve()
+    assert serve("--trust-remote-code --enable-torch-compile --tp 1 --kv-cache-dtype auto") == plain
+    assert sum(message.startswith("ignoring --") for message in caplog.messages) == 4
+
+
+@pytest.mark.parametrize(
+    ("gpus", "line", "reason"),
+    [
+        ([], "--tp 2", "--tp-size: a server runs on one device"),
+        ([], "--api-key hunter2", "--api-key: keys are not checked"),
+        ([], "--lora-paths a b", "--lora-paths"),
+        ([], "--quantization fp8 --enable-hicache", "--quantization.*--enable-hierarchical-cache"),
+        ([], "--speculative-algorithm DFLASH --tool-call-parser qwen", "speculative.*tool calls"),
+        ([], "--context-length 1001", "1001 is above the model's 1000"),
+        ([], "--context-length 1", "a prompt token and an output token"),
+        ([], "--max-total-tokens 15", "less than one page"),
+        ([], "--device cuda", "no NVIDIA GPU"),
+        ([], "--attention-backend triton", "needs a GPU"),
+        ([H100], "--base-gpu-id 1", "the last visible GPU is 0"),
+        ([T4], "--dtype bf16", "use float16"),
+    ],
+)
+def test_refusals_give_the_reason(serve, equip, gpus, line, reason):
+    equip(*gpus)
+    with pytest.raises(StartError, match=reason) as refusal:
+        serve(line)
+    assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--port 65536",
+        "--page-size 0",
+        "--chunked-prefill-size 0",
+        "--mem-fraction-static nan",
+        "--mem-fraction-static 90",
+        "--json-model-override-args []",
+        "--dtype int8",
+    ],
+)
+def test_a_bad_value_names_its_flag(serve, capsys, line):
+    with pytest.raises(SystemExit):
+        serve(line)
+    assert f"argument {line.split()[0]}" in capsys.readouterr().err
+
+
+def test_a_real_checkpoint(smollm):
+    config = resolve(["--model", smollm])
+    model = config.model
+    assert (model.layers, model.query_heads, model.kv_heads, model.head_dim) == (30, 9, 3, 64)
+    assert (model.end_token_ids, model.tied_head, config.limits.context_tokens) == (
+        (2,),
+        True,
+        8192,
+    )
+
+
+def test_the_supervisor_gets_the_config_and_gives_the_exit_status(serve, folder, monkeypatch):
+    served = []
+    supervisor = types.SimpleNamespace(serve=lambda config: served.append(config) or 3)
+    monkeypatch.setitem(sys.modules, "bulkhead.actors.supervisor.actor", supervisor)
+    monkeypatch.setattr("bulkhead.actors.child.configure_logging", lambda *_: None)
+    assert main(["serve", "--model", str(folder)]) == 3
+    assert served == [serve()]
+
+
+def test_a_refused_start_is_one_line_and_imports_no_torch(folder):
+    command = [sys.executable, "-X", "importtime", "-m", "bulkhead", "serve", "--model", folder]
+    done = subprocess.run(
+        [*command, "--device", "cpu", "--context-length", "2000"], capture_output=True, text=True
+    )
+    lines = done.stderr.splitlines()
+    imported = {line.split("|")[-1].strip() for line in lines if line.startswith("import time")}
+    assert done.returncode == 1
+    assert [line for line in lines if not line.startswith("import time")] == [
+        "bulkhead serve: --context-length 2000 is above the model's 1000 (max_position_embeddings)"
+    ]
+    assert not imported & {"torch", "transformers", "huggingface_hub"}
