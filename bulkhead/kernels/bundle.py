@@ -1,0 +1,15 @@
+"""One implementation of every kernel, chosen once."""
+
+from bulkhead.kernels.reference import checksum, layers, rows, sampling
+
+
+class Kernels:
+    """The references. `fused.bundle.FusedKernels` overrides each of them."""
+
+    locate = staticmethod(rows.locate)
+    append = staticmethod(rows.append)
+    add_rms_norm = staticmethod(layers.add_rms_norm)
+    silu_mul = staticmethod(layers.silu_mul)
+    rotate_and_store = staticmethod(layers.rotate_and_store)
+    draw = staticmethod(sampling.draw)
+    checksum = staticmethod(checksum.checksum)

@@ -1,0 +1,12 @@
+from bulkhead.kernels.bundle import Kernels
+from bulkhead.kernels.fused import checksum, layers, rows, sampling
+
+
+class FusedKernels(Kernels):
+    locate = staticmethod(rows.locate)
+    append = staticmethod(rows.append)
+    add_rms_norm = staticmethod(layers.add_rms_norm)
+    silu_mul = staticmethod(layers.silu_mul)
+    rotate_and_store = staticmethod(layers.rotate_and_store)
+    draw = staticmethod(sampling.draw)
+    checksum = staticmethod(checksum.checksum)

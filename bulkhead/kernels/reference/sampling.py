@@ -1,0 +1,58 @@
+"""Drawing tokens by Gumbel-max, with noise keyed by (seed, choice, position, token id).
+
+A draw is a pure function of the logits and those four, so it is the same in any batch and after
+any restart. An inverse-CDF draw would be too, but rounding noise anywhere in the vocabulary moves
+its boundaries; here it matters only between the two best candidates.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bulkhead.kernels.reference.hashing import GOLDEN, scramble
+from bulkhead.kernels.tables import RowTables, Sequences
+from bulkhead.messages.steps import NOT_FINITE
+
+
+def draw(logits: Tensor, tables: RowTables, sequences: Sequences) -> Tensor:
+    """One int32 token for each row of `logits`, [sequences, vocabulary], or `NOT_FINITE`.
+
+    Minus infinity only rules a token out. NaN, plus infinity or no token left fails the row.
+    """
+    logits = logits.float()
+    peaks, drawn = logits.max(dim=-1)
+    finite = peaks.isfinite()
+    positions = tables.lengths[sequences.rows] + sequences.offsets.diff()
+    for index in (finite & (tables.temperature[sequences.rows] > 0)).nonzero()[:, 0].tolist():
+        row = sequences.rows[index]
+        temperature = float(tables.temperature[row])
+        filters = int(tables.top_k[row]), float(tables.top_p[row]), float(tables.min_p[row])
+        scores = logits[index] / temperature
+        scores += gumbel(tables.keys[row], positions[index], len(scores))
+        scores.masked_fill_(logits[index] < cutoff(logits[index], temperature, *filters), -np.inf)
+        drawn[index] = scores.argmax()
+    return torch.where(finite, drawn, NOT_FINITE).int()
+
+
+def gumbel(key: Tensor, position: Tensor, vocabulary: int) -> Tensor:
+    ids = torch.arange(vocabulary, dtype=torch.int32, device=key.device)
+    bits = scramble(scramble(ids * GOLDEN + key[0]) ^ scramble(position * GOLDEN + key[1]))
+    uniform = ((bits & 0x7FFFFFFF).float() + 0.5) * 2.0**-31
+    # The winners come from uniforms near 0, which is where a float is finest.
+    return -torch.log(-torch.log1p(-uniform.clamp_(max=1 - 2.0**-24)))
+
+
+def cutoff(logits: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> float:
+    """The lowest logit that passes top-k, then top-p, then min-p. Ties stay in together."""
+    lowest = -np.inf
+    if top_k > 0 or top_p < 1:
+        ranked = np.sort(logits.cpu().numpy())[::-1]  # many times faster than torch's on a CPU
+        if top_k > 0:
+            ranked = ranked[ranked >= ranked[:top_k][-1]]
+        lowest = ranked[-1]
+        if top_p < 1:
+            mass = np.exp((ranked - ranked[0]) / temperature).cumsum(dtype=np.float64)
+            lowest = ranked[np.searchsorted(mass, top_p * mass[-1])]
+    if min_p > 0:
+        lowest = max(lowest, float(logits.max()) + temperature * np.log(min_p))
+    return float(lowest)

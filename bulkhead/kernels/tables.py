@@ -1,0 +1,37 @@
+"""What the kernels know of the running requests."""
+
+import attrs
+from torch import Tensor
+
+
+@attrs.frozen
+class RowTables:
+    """One row for each running request, int32 unless noted."""
+
+    tokens: Tensor
+    """[rows, context + 1]: the prompt, then what has been sampled."""
+    pages: Tensor
+    """[rows, pages]"""
+    lengths: Tensor
+    """How many tokens have KV. It advances when a step is sampled, and only here is it exact."""
+    admitted: Tensor
+    """How many tokens came with the admission. A sample never overwrites one of them."""
+    temperature: Tensor
+    """float32, as are `top_p` and `min_p`."""
+    top_k: Tensor
+    top_p: Tensor
+    min_p: Tensor
+    keys: Tensor
+    """[rows, 2]: 64 bits derived from the request's seed and choice."""
+    page_size: int
+
+
+@attrs.frozen
+class Sequences:
+    """The rows of one step. Sequence i computes the step's tokens `offsets[i]:offsets[i + 1]`."""
+
+    rows: Tensor
+    offsets: Tensor
+    token_count: int
+    longest: int
+    """The most tokens that one sequence computes."""
