@@ -5,7 +5,8 @@ from typing import Literal, TypeAlias
 
 import msgspec
 
-from bulkhead.messages.base import Epoch, Message, Packed, Record
+from bulkhead.messages.base import Epoch, Message, Record
+from bulkhead.messages.config import Config
 from bulkhead.messages.requests import RequestId, Sampling
 
 
@@ -53,21 +54,22 @@ class Involved(Record, frozen=True):
     """How far it would have come had the work in flight finished."""
 
 
-class StepRequest(Record, frozen=True):
+class LostRequest(msgspec.Struct, frozen=True, kw_only=True):
     """A request's part in a step, with all that is needed to run it again."""
 
     name: str
-    tokens: Packed
+    tokens: list[int]
+    """Those that the host had seen. A decode's own input may still have been on the device."""
     prompt_length: int
     computed: int
     count: int
     sampling: Sampling
 
 
-class LostStep(Record, frozen=True):
+class LostStep(msgspec.Struct, frozen=True):
     number: int
     shape: BatchShape
-    requests: list[StepRequest]
+    requests: list[LostRequest]
     """Empty unless crash dumps are on."""
 
 
@@ -80,6 +82,8 @@ class Interrupted(Message, frozen=True):
     dead: Epoch
     requests: list[Involved]
     steps: list[LostStep] = []
+    never_served: bool = False
+    """The executor died before it had verified the pool."""
 
 
 class Verdict(Message, frozen=True):
@@ -153,3 +157,14 @@ class Incident(msgspec.Struct, frozen=True, kw_only=True):
     recomputed_tokens: int = 0
     traceback: str = ""
     crash_dump: str | None = None
+
+
+class CrashDump(msgspec.Struct, frozen=True, kw_only=True):
+    """The steps in flight at a fault, as stored. It holds prompts, as token ids."""
+
+    version: int = 1
+    incident: str
+    config: Config
+    steps: list[LostStep]
+    poison_tokens: tuple[int, ...] = ()
+    """Injected, and so injected again by a replay."""

@@ -7,6 +7,7 @@ from bulkhead.messages.lifecycle import (
     Drained,
     Heartbeat,
     IncidentsChanged,
+    MakeWay,
     PeerDown,
     PeerUp,
     Promote,
@@ -43,6 +44,7 @@ ToGateway: TypeAlias = (
     | ServerStatus
     | IncidentsChanged
     | Shutdown
+    | MakeWay
 )
 ToTokenizer: TypeAlias = PeerUp | PeerDown | Encode | Generate | Cancel | Sampled
 ToScheduler: TypeAlias = PeerUp | PeerDown | Submit | Cancel | StepFinished | Verified | Verdict

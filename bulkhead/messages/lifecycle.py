@@ -77,7 +77,7 @@ class ActorStatus(msgspec.Struct, frozen=True):
     rank: int | None
     replica: int | None
     pid: int | None
-    state: Literal["starting", "ready", "stopping"]
+    state: Literal["starting", "ready"]
     restarts: int
 
 
@@ -111,8 +111,12 @@ class Shutdown(Message, frozen=True):
     error: str
 
 
+class MakeWay(Message, frozen=True):
+    """To the gateway: leave new connections to a successor, finish your replies, say `Drained`."""
+
+
 class Drained(Message, frozen=True):
-    """The server is draining or shutting down, and the gateway has written its last reply."""
+    """The gateway has written its last reply."""
 
 
 class Restart(Message, frozen=True):

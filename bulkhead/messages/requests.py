@@ -12,7 +12,9 @@ RequestId: TypeAlias = int
 """Never reused, even by a later gateway."""
 
 
-class Sampling(Record, frozen=True):
+class Sampling(Record, frozen=True, array_like=False):
+    """Crash dumps store this, by field name."""
+
     max_tokens: int
     """Counts all output, that of earlier attempts included. At least 1."""
     temperature: float = 0.0

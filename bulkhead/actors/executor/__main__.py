@@ -1,0 +1,3 @@
+from bulkhead.actors.executor.actor import EXECUTOR
+
+EXECUTOR.main()

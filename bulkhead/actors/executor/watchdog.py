@@ -1,0 +1,35 @@
+"""Tells a hung step from a slow one."""
+
+import attrs
+
+GRACE_S = 2.0
+SLOWDOWN = 10
+"""A step may take this many times its estimate, on top of the grace."""
+
+
+@attrs.define
+class Watchdog:
+    """Times the oldest unfinished job. The jobs behind it have not had their turn."""
+
+    _ceiling_s: float
+    _job: object = None
+    _elapsed_s: float = 0.0
+    _charged_s: float = 0.0
+
+    def tick(
+        self, job: object, seconds: float, estimate_s: float, *, compiling: bool
+    ) -> str | None:
+        """Accounts for some fair time, and says what is wrong if the job is overdue."""
+        if job is not self._job:
+            self._job, self._elapsed_s, self._charged_s = job, 0.0, 0.0
+            return None
+        self._elapsed_s += seconds
+        self._charged_s += 0.0 if compiling else seconds
+        if self._elapsed_s > self._ceiling_s:
+            return f"a step outlasted --watchdog-timeout ({self._ceiling_s:g} s)"
+        if self._charged_s > GRACE_S + SLOWDOWN * estimate_s:
+            return (
+                f"a step that should take {estimate_s * 1000:.0f} ms "
+                f"had not finished after {self._charged_s:.1f} s"
+            )
+        return None

@@ -1,0 +1,41 @@
+"""Time as a process has had the use of it, so that a busy host is not taken for a hang."""
+
+from pathlib import Path
+
+import attrs
+
+LONGEST_TICK_S = 0.5
+"""A longer gap between two ticks means that the watcher did not run either."""
+
+
+@attrs.define
+class FairClock:
+    """Tick it a few times a second."""
+
+    _pid: int
+    _last_tick: float
+    _last_queued_s: float | None = None
+
+    def tick(self, now: float) -> float:
+        """The seconds since the last tick, less those in which the process waited for a CPU."""
+        queued_s = _queued_seconds(self._pid)
+        waited = max(0.0, queued_s - self._last_queued_s) if self._last_queued_s else 0.0
+        elapsed = min(now - self._last_tick, LONGEST_TICK_S)
+        self._last_tick, self._last_queued_s = now, queued_s
+        return max(0.0, elapsed - waited)
+
+
+def process_state(pid: int) -> str:
+    """The kernel's letter: T is stopped, and D is waiting for a disk or a driver."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+    except OSError:
+        return "X"
+
+
+def _queued_seconds(pid: int) -> float:
+    try:
+        threads = list(Path(f"/proc/{pid}/task").iterdir())
+        return sum(int((thread / "schedstat").read_text().split()[1]) for thread in threads) / 1e9
+    except OSError:  # a thread has just ended, or the kernel keeps no such statistics
+        return 0.0

@@ -1,0 +1,1 @@
+"""What an executor runs, on a GPU or on the CPU."""

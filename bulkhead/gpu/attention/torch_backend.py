@@ -1,0 +1,19 @@
+from functools import partial
+
+import attrs
+
+from bulkhead.gpu.attention import Attend
+from bulkhead.gpu.rows import HostBatch
+from bulkhead.kernels.reference.attention import attend, group_sequences
+from bulkhead.kernels.tables import RowTables, Sequences
+
+
+@attrs.frozen
+class TorchBackend:
+    """The CPU's backend. It reads lengths back from the tables, so it cannot run in a graph."""
+
+    _tables: RowTables
+
+    def plan(self, batch: HostBatch, sequences: Sequences, *, for_graph: bool) -> Attend:
+        assert not for_graph
+        return partial(attend, groups=group_sequences(self._tables, sequences))

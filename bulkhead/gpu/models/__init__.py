@@ -1,0 +1,1 @@
+"""One file for each architecture. Module names follow the checkpoints'."""

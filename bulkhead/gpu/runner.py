@@ -1,0 +1,116 @@
+"""Runs steps on one device, without ever waiting for it."""
+
+from collections.abc import Callable
+
+import attrs
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bulkhead.gpu.attention import make_backend
+from bulkhead.gpu.batch import Batch
+from bulkhead.gpu.graphs import Graphs, graph_sizes
+from bulkhead.gpu.pool import KVPool
+from bulkhead.gpu.rows import HostBatch, Rows
+from bulkhead.gpu.staging import overwrite, upload
+from bulkhead.kernels.bundle import Kernels
+from bulkhead.kernels.tables import Sequences
+from bulkhead.messages.config import Config
+from bulkhead.messages.steps import Step, Verify
+
+
+@attrs.frozen
+class Forward:
+    """A step between its two halves. Its logits may be edited before they are sampled."""
+
+    batch: HostBatch
+    sequences: Sequences
+    logits: Tensor
+
+
+class Runner:
+    def __init__(self, config: Config, model: nn.Module, kernels: Kernels, pool: KVPool) -> None:
+        self.model = model
+        self.pool = pool
+        self._config, self._kernels, self._device = config, kernels, pool.words.device
+        self._rows = Rows(config.limits, config.model.vocab_size, self._device)
+        self._backend = make_backend(config, self._rows)
+        self._graphs = Graphs()
+        self._row_buffer = pool.checksums.new_zeros(config.limits.rows)
+        self._offset_buffer = pool.checksums.new_zeros(config.limits.rows + 1)
+
+    def check(self, step: Step) -> HostBatch:
+        """Raises `BadBatch`, or brings the row tables up to date. `forward` must follow."""
+        return self._rows.apply(step, self.pool.slots // self._config.limits.page_size)
+
+    def forward(self, batch: HostBatch) -> Forward:
+        size = len(batch.rows)
+        graph_size = self._graphs.size_for(size) if batch.decodes == size else None
+        if graph_size is None:
+            logits = self._plan(batch, for_graph=False)()
+        else:
+            self._plan(self._rows.padded(batch, graph_size), for_graph=True)
+            logits = self._graphs.replay(graph_size)[:size]
+        return Forward(batch, self._sequences(batch), logits)
+
+    def sample(self, forward: Forward) -> Tensor:
+        """Draws a token for each row, and leaves it on the device as the next step's input."""
+        drawn = self._kernels.draw(forward.logits, self._rows.tables, forward.sequences)
+        self._kernels.append(self._rows.tables, forward.sequences, drawn)
+        return drawn
+
+    def verify(self, request: Verify) -> Tensor:
+        """Those of the pages in which some slot does not hold what the scheduler believes."""
+        page_size = self._config.limits.page_size
+        pages, starts, tokens = (
+            upload(np.frombuffer(packed, np.int32).copy(), self._device)
+            for packed in (request.pages, request.positions, request.tokens)
+        )
+        if not len(pages):
+            return pages
+        within = torch.arange(page_size, dtype=torch.int32, device=self._device)
+        slots = (pages[:, None].long() * page_size + within).flatten()
+        positions = (starts[:, None] + within).flatten()
+        found = self._kernels.checksum(self.pool.words, slots, tokens, positions)
+        wrong = (found != self.pool.checksums[slots]) & (tokens >= 0)
+        return pages[wrong.view(-1, page_size).any(dim=1)]
+
+    def capture_graphs(self, pool: KVPool) -> None:
+        """Moves to `pool` without touching it, so a standby can do this on a read-only mapping."""
+        sizes = graph_sizes(self._config.executor.graph_rows)
+        nobody = HostBatch(*[np.zeros(0, np.int64)] * 3)
+
+        def plan(size: int) -> Callable[[], Tensor]:
+            return self._plan(self._rows.padded(nobody, size), for_graph=True)
+
+        # Libraries choose and load their kernels on first use, which a capture cannot include.
+        for size in sizes:
+            logits = plan(size)()
+        self.pool = pool
+        if sizes:
+            self._graphs.capture(sizes, plan, out=logits)
+
+    def _plan(self, batch: HostBatch, *, for_graph: bool) -> Callable[[], Tensor]:
+        """Uploads the batch. What is left, and returned, is device work that a graph can hold."""
+        overwrite(self._row_buffer, batch.rows.astype(np.int32))
+        overwrite(self._offset_buffer[1:], batch.counts.cumsum(dtype=np.int32))
+        sequences, kernels, pool = self._sequences(batch), self._kernels, self.pool
+        attend = self._backend.plan(batch, sequences, for_graph=for_graph)
+
+        def forward() -> Tensor:
+            ids, positions, slots = kernels.locate(self._rows.tables, sequences)
+            last_tokens = sequences.offsets[1:] - 1
+            logits: Tensor = self.model(Batch(ids, positions, slots, last_tokens, pool, attend))
+            pool.checksums.scatter_(0, slots, kernels.checksum(pool.words, slots, ids, positions))
+            return logits
+
+        return forward
+
+    def _sequences(self, batch: HostBatch) -> Sequences:
+        size = len(batch.rows)
+        return Sequences(
+            self._row_buffer[:size],
+            self._offset_buffer[: size + 1],
+            token_count=int(batch.counts.sum()),
+            longest=int(batch.counts.max()),
+        )

@@ -1,0 +1,85 @@
+"""How large the KV pool may be."""
+
+import os
+from pathlib import Path
+
+import attrs
+
+from bulkhead.gpu.pool import PoolShape
+from bulkhead.messages.config import Config, StartError
+
+CONTEXT_BYTES = 640 << 20
+"""A bare CUDA context, which exists before anything can be measured. About 520 MiB on an H100."""
+
+SLACK_BYTES = 512 << 20
+"""For fragmentation, and for kernels that the libraries load on meeting a new shape."""
+
+CPU_POOL_TOKENS = 32768
+"""The default on a CPU, unless the context is longer or memory is short."""
+
+
+@attrs.frozen
+class GpuMemory:
+    """Bytes, measured while one executor was at its peak and had no pool."""
+
+    total: int
+    free: int
+    weights: int
+    executor_peak: int
+
+
+def gpu_pool_tokens(config: Config, shape: PoolShape, memory: GpuMemory) -> int:
+    fraction, cap = config.executor.memory_fraction, config.executor.max_total_tokens
+    standbys = config.supervisor.standbys
+    room = memory.free - standbys * memory.executor_peak - SLACK_BYTES
+    wanted = room if fraction is None else int(fraction * memory.total) - memory.weights
+    tokens = shape.tokens_in(wanted) if cap is None else min(cap, shape.tokens_in(wanted))
+    if tokens > 0 and shape.bytes_for(tokens) <= room:
+        return tokens
+    facts = (
+        f"the GPU has {gib(memory.total)}, the weights take {gib(memory.weights)}, and the "
+        f"largest batch takes {gib(memory.executor_peak)} in each of {standbys + 1} executors "
+        f"(standbys included), which leaves {gib(max(0, room))} for KV"
+    )
+    if shape.tokens_in(room) == 0:
+        raise StartError(
+            f"no memory is left for KV: {facts}. "
+            "Lower --chunked-prefill-size, --max-running-requests or --standby"
+        )
+    raise StartError(
+        f"--mem-fraction-static {fraction} asks for {gib(max(0, wanted))} of KV, but {facts}. "
+        f"Choose a value above {memory.weights / memory.total:.3f} "
+        f"and below {(memory.weights + room) / memory.total:.3f}"
+    )
+
+
+def cpu_pool_tokens(config: Config, shape: PoolShape, weights: int, total: int) -> int:
+    fraction, cap = config.executor.memory_fraction, config.executor.max_total_tokens
+    if fraction is not None:
+        tokens = shape.tokens_in(int(fraction * total) - weights)
+        tokens = tokens if cap is None else min(tokens, cap)
+    elif cap is not None:
+        tokens = cap
+    else:
+        wanted = max(CPU_POOL_TOKENS, config.limits.context_tokens)
+        tokens = min(wanted, shape.tokens_in((total - weights) // 2))
+    if tokens == 0 or weights + shape.bytes_for(tokens) > total:
+        raise StartError(
+            f"a KV pool of {tokens} tokens ({gib(shape.bytes_for(tokens))}) cannot serve: this "
+            f"machine has {gib(total)} and the weights take {gib(weights)}. "
+            "Change --max-total-tokens or --mem-fraction-static"
+        )
+    return tokens
+
+
+def host_memory_bytes() -> int:
+    """The machine's memory, or the container's if that is less."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    try:
+        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    except (OSError, ValueError):  # no such group, or "max"
+        return total
+
+
+def gib(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB"

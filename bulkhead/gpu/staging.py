@@ -1,0 +1,44 @@
+"""Copies between host and device that never wait for the device."""
+
+from typing import Any
+
+import attrs
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+def stage(array: NDArray[Any], device: torch.device) -> Tensor:
+    """A host tensor to copy from. Torch keeps pinned memory until the copies from it have run."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    return stage(array, device).to(device, non_blocking=True)
+
+
+def overwrite(buffer: Tensor, array: NDArray[Any]) -> Tensor:
+    """Fills and returns the start of a buffer whose address a graph may have captured."""
+    return buffer[: len(array)].copy_(stage(array, buffer.device), non_blocking=True)
+
+
+@attrs.frozen
+class Download:
+    """A tensor on its way to the host."""
+
+    _host: Tensor
+    _done: torch.cuda.Event | None
+
+    @classmethod
+    def start(cls, tensor: Tensor) -> "Download":
+        if not tensor.is_cuda:
+            return cls(tensor, None)
+        host = tensor.to("cpu", non_blocking=True)
+        return cls(host, torch.cuda.current_stream().record_event())
+
+    def wait(self) -> bytes:
+        """May be called on any thread. This is where a device fault usually surfaces."""
+        if self._done is not None:
+            self._done.synchronize()
+        return self._host.numpy().tobytes()

@@ -1,0 +1,142 @@
+"""From a configuration to a warm runner on held memory.
+
+The first executor makes the memory, and its successors map it. From there on they are alike: each
+warms up on scratch memory, and has the real pool read-only until it is promoted.
+"""
+
+import gc
+import logging
+from pathlib import Path
+
+import attrs
+import msgspec
+import torch
+from torch import nn
+
+from bulkhead.gpu import sizing, weights
+from bulkhead.gpu.checkpoint import Checkpoint
+from bulkhead.gpu.layers import rope_table
+from bulkhead.gpu.memory import Region, region_type
+from bulkhead.gpu.models.llama import Llama
+from bulkhead.gpu.pool import KVPool, PoolShape
+from bulkhead.gpu.runner import Runner
+from bulkhead.gpu.warmup import StepCost, scratch_tokens, warm_up
+from bulkhead.kernels.bundle import Kernels
+from bulkhead.messages.config import Config, StartError
+from bulkhead.messages.lifecycle import HeldMemory
+
+log = logging.getLogger(__name__)
+
+
+@attrs.frozen
+class Prepared:
+    runner: Runner
+    cost: StepCost
+    weights: Region
+    pool: Region
+    memory: HeldMemory
+
+
+class Startup:
+    def __init__(self, config: Config, kernels: Kernels | None = None) -> None:
+        self._config = config
+        self._device = torch.device(config.executor.device)
+        self._shape = PoolShape(config.model, config.limits, getattr(torch, config.executor.dtype))
+        self._region = region_type(self._device)
+        self._kernels = kernels or _kernels_for(self._device)
+        if self._device.type == "cuda":
+            torch.cuda.set_device(config.executor.gpu_id)
+            self._free_at_start, _ = torch.cuda.mem_get_info()
+
+    def load(self) -> Prepared:
+        """Makes the memory: reads the weights, and sizes the pool."""
+        config, checkpoint = self._config, None
+        if not config.executor.dummy_weights:
+            checkpoint = Checkpoint(Path(config.model.folder), tied_head=config.model.tied_head)
+        tied_head = checkpoint.tied_head if checkpoint else config.model.tied_head
+        model = self._build_model(tied_head)
+        weight_bytes = weights.weight_bytes(model, self._shape.dtype)
+        try:
+            held_weights = self._fill(model, weight_bytes, checkpoint)
+            tokens = self._size_pool(model, weight_bytes)
+        except torch.OutOfMemoryError as error:
+            raise StartError(
+                f"the weights ({sizing.gib(weight_bytes)}) and a step of "
+                f"{config.limits.step_tokens} tokens do not fit in the "
+                f"{sizing.gib(self._free_at_start)} that the GPU has free"
+            ) from error
+        memory = HeldMemory(weight_bytes, self._shape.bytes_for(tokens), tokens, tied_head)
+        log.info(
+            "weights take %s; the KV pool holds %d tokens in %s",
+            *(sizing.gib(weight_bytes), tokens, sizing.gib(memory.pool_bytes)),
+        )
+        return self._finish(
+            model, held_weights, self._region.create("kv", memory.pool_bytes), memory
+        )
+
+    def attach(self, memory: HeldMemory, weights_descriptor: int, pool_descriptor: int) -> Prepared:
+        """Maps the memory that an earlier executor made."""
+        model = self._build_model(memory.tied_head)
+        held_weights = self._region(weights_descriptor, memory.weight_bytes)
+        weights.bind(model, held_weights.data, self._shape.dtype)
+        pool = self._region(pool_descriptor, memory.pool_bytes)
+        return self._finish(model, held_weights, pool, memory)
+
+    def _build_model(self, tied_head: bool) -> nn.Module:
+        spec = msgspec.structs.replace(self._config.model, tied_head=tied_head)
+        rope = rope_table(spec, self._config.limits.context_tokens, self._device)
+        return Llama(spec, self._kernels, rope)
+
+    def _fill(self, model: nn.Module, size: int, checkpoint: Checkpoint | None) -> Region:
+        if self._device.type == "cpu" and size > (total := sizing.host_memory_bytes()):
+            raise StartError(
+                f"the weights take {sizing.gib(size)}, and this machine has {sizing.gib(total)}"
+            )
+        region = self._region.create("weights", size)
+        weights.bind(model, region.data, self._shape.dtype)
+        region.protect(writable=True)
+        if checkpoint is None:
+            weights.randomize(model)
+        else:
+            weights.load(model, checkpoint)
+        region.protect(writable=False)
+        return region
+
+    def _size_pool(self, model: nn.Module, weight_bytes: int) -> int:
+        if self._device.type == "cpu":
+            total = sizing.host_memory_bytes()
+            return sizing.cpu_pool_tokens(self._config, self._shape, weight_bytes, total)
+        log.info("compiling kernels and measuring the largest batch; a first start takes minutes")
+        # A whole rehearsal, because graphs hold the pool's addresses and so must come after it.
+        rehearsal, _ = self._warm_runner(model)
+        rehearsal.capture_graphs(rehearsal.pool)
+        free, total = torch.cuda.mem_get_info()
+        del rehearsal
+        self._return_spare_memory()
+        peak = self._free_at_start - free - weight_bytes + sizing.CONTEXT_BYTES
+        measured = sizing.GpuMemory(total, free, weight_bytes, peak)
+        return sizing.gpu_pool_tokens(self._config, self._shape, measured)
+
+    def _warm_runner(self, model: nn.Module) -> tuple[Runner, StepCost]:
+        scratch = KVPool.scratch(scratch_tokens(self._config), self._shape, self._device)
+        runner = Runner(self._config, model, self._kernels, scratch)
+        return runner, warm_up(runner, self._config)
+
+    def _finish(self, model: nn.Module, held: Region, pool: Region, memory: HeldMemory) -> Prepared:
+        runner, cost = self._warm_runner(model)
+        runner.capture_graphs(KVPool.over(pool.data, self._shape))
+        self._return_spare_memory()
+        return Prepared(runner, cost, held, pool, memory)
+
+    def _return_spare_memory(self) -> None:
+        if self._device.type == "cuda":
+            gc.collect()
+            torch.cuda.empty_cache()
+
+
+def _kernels_for(device: torch.device) -> Kernels:
+    if device.type == "cpu":
+        return Kernels()
+    from bulkhead.kernels.fused.bundle import FusedKernels
+
+    return FusedKernels()

@@ -1,0 +1,92 @@
+"""Steps run before serving: they compile every kernel, reach the peak of memory, and are timed."""
+
+import itertools
+import time
+
+import attrs
+import numpy as np
+
+from bulkhead.gpu.rows import HostBatch
+from bulkhead.gpu.runner import Runner
+from bulkhead.gpu.staging import Download
+from bulkhead.messages.base import pack
+from bulkhead.messages.config import Config, Limits, ModelSpec
+from bulkhead.messages.requests import Sampling
+from bulkhead.messages.steps import RESERVED_PAGE, Admission, Step, Verify
+
+CPU_PREFILL_TOKENS = 32
+"""A CPU compiles nothing and its memory is not planned, so it only needs a step to time."""
+
+
+@attrs.frozen
+class StepCost:
+    """Estimates from above how long a step takes, by scaling two that were timed."""
+
+    _model: ModelSpec
+    _one_token_s: float
+    _prefill_token_s: float
+
+    def seconds(self, batch: HostBatch) -> float:
+        model = self._model
+        query_width, kv_width = model.query_heads * model.head_dim, model.kv_heads * model.head_dim
+        layer_weights = model.width * (3 * model.mlp_width + 2 * query_width + 2 * kv_width)
+        # Reading KV is to reading the weights as attending is to multiplying by them.
+        reads = 1 + batch.length_upper_bounds.sum() * 2 * kv_width / layer_weights
+        pairs = (batch.counts * batch.length_upper_bounds).sum()
+        tokens = batch.counts.sum() + pairs * 2 * query_width / layer_weights
+        return float(reads * self._one_token_s + tokens * self._prefill_token_s)
+
+
+def scratch_tokens(config: Config) -> int:
+    """The size of pool that `warm_up` needs."""
+    limits = config.limits
+    return limits.page_size * max(
+        sum(map(limits.pages_for, counts)) for counts in _warm_up_batches(config)
+    )
+
+
+def warm_up(runner: Runner, config: Config) -> StepCost:
+    *small, largest = _warm_up_batches(config)
+    for counts in small:
+        _time(runner, counts, config.limits)
+    Download.start(
+        runner.verify(Verify(pack([RESERVED_PAGE]), pack([0]), pack([0] * config.limits.page_size)))
+    ).wait()
+    one_token_s = _time(runner, [1], config.limits)
+    return StepCost(config.model, one_token_s, _time(runner, largest, config.limits) / sum(largest))
+
+
+def largest_batch(limits: Limits) -> list[int]:
+    """Token counts that fill every row and the whole prefill budget."""
+    whole, rest = divmod(limits.prefill_tokens, limits.context_tokens)
+    prefills = [*[limits.context_tokens] * whole, *[rest] * (rest > 0)][: limits.rows]
+    return [1] * (limits.rows - len(prefills)) + prefills
+
+
+def _warm_up_batches(config: Config) -> list[list[int]]:
+    longest = min(config.limits.prefill_tokens, config.limits.context_tokens)
+    if config.executor.device == "cpu":
+        return [[1], [min(CPU_PREFILL_TOKENS, longest)]]
+    # One sequence for each tiling that attention may choose.
+    group = config.model.query_heads // config.model.kv_heads
+    counts = sorted({1, *(min(max(2, lines // group), longest) for lines in (16, 64, 256))})
+    return [*([count] for count in counts), largest_batch(config.limits)]
+
+
+def _time(runner: Runner, counts: list[int], limits: Limits) -> float:
+    pages = itertools.count(RESERVED_PAGE + 1)
+    admissions = [
+        Admission(
+            row=row,
+            tokens=np.zeros(count, np.int32).tobytes(),
+            prompt_length=count,
+            computed=0,
+            pages=pack(itertools.islice(pages, limits.pages_for(count))),
+            sampling=Sampling(max_tokens=1, temperature=1.0, top_p=0.5),
+        )
+        for row, count in enumerate(counts)
+    ]
+    step = Step(0, admissions, b"", pack(range(len(counts))), pack(counts))
+    started = time.perf_counter()
+    Download.start(runner.sample(runner.forward(runner.check(step)))).wait()
+    return time.perf_counter() - started
