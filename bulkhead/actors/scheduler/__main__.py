@@ -1,0 +1,3 @@
+from bulkhead.actors.scheduler.actor import SCHEDULER
+
+SCHEDULER.main()

@@ -1,0 +1,199 @@
+"""The scheduler without I/O: messages and the time go in, messages come out.
+
+The planner decides what a step holds. This decides whether there may be a step at all: only with
+an executor that has verified the pool, and no verdict on an earlier one's death outstanding.
+"""
+
+from typing import assert_never
+
+from bulkhead.actors.scheduler.audit import CacheAudit, running_pages
+from bulkhead.actors.scheduler.planner import Flight, Planner
+from bulkhead.actors.scheduler.request import Phase, Request
+from bulkhead.messages.base import Epoch, Outgoing, Role, unpack
+from bulkhead.messages.config import Config
+from bulkhead.messages.faults import (
+    Interrupted,
+    Involved,
+    LostRequest,
+    LostStep,
+    NonFiniteSeen,
+    Resumed,
+    Verdict,
+)
+from bulkhead.messages.inboxes import ToScheduler
+from bulkhead.messages.lifecycle import PeerDown, PeerUp
+from bulkhead.messages.requests import Cancel, Load, RequestId, Sampled, Submit
+from bulkhead.messages.steps import Step, StepFinished, Verified
+
+
+class Scheduler:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self.planner = Planner(config)
+        self._requests: dict[RequestId, Request] = {}
+        self._serving = False
+        """There is an executor, and it has verified the running requests' pages."""
+        self._audit = CacheAudit(self.planner.pages, config.limits.page_size)
+        self._unjudged: dict[Epoch, dict[RequestId, int]] = {}
+        """Deaths that await a verdict, with the goal of each request involved."""
+        self._isolated: dict[Request, int] = {}
+        self._stalled_since: dict[Epoch, float] = {}
+        self._recomputed_tokens = 0
+        self._last_progress = 0.0
+        self._reported_load: Load | None = None
+
+    def receive(self, message: ToScheduler, now: float) -> list[Outgoing]:
+        match message:
+            case Submit():
+                self._submit(message)
+            case Cancel():
+                self._end(message.id)
+            case StepFinished():
+                return self._commit(message, now)
+            case Verified() if self._serving:
+                self._audit.answered(unpack(message.bad_pages))
+            case Verified():
+                self._recomputed_tokens += self.planner.forget_pages(set(unpack(message.bad_pages)))
+                self._audit = CacheAudit(self.planner.pages, self._config.limits.page_size)
+                self._serving = True
+            case Verdict():
+                return self._obey(message)
+            case PeerUp():
+                return self._meet(message)
+            case PeerDown():
+                return self._mourn(message, now)
+            case _:
+                assert_never(message)
+        return []
+
+    def advance(self, now: float) -> list[Outgoing]:
+        """Call after each burst of messages."""
+        outgoing: list[Outgoing] = []
+        if self._serving and not self._unjudged:
+            if not self.planner.flights:
+                self._last_progress = now
+            while step := self._plan():
+                outgoing.append((Role.EXECUTOR, step))
+            if not self._requests:
+                outgoing += self._report_resumed(now)
+            if request := self._audit.next_slice():
+                outgoing.append((Role.EXECUTOR, request))
+        if (load := self.planner.load()) != self._reported_load:
+            self._reported_load = load
+            outgoing.append((Role.GATEWAY, load))
+        return outgoing
+
+    def _plan(self) -> Step | None:
+        planner = self.planner
+        for suspect, goal in list(self._isolated.items()):
+            if planner.flights:
+                return None
+            uncleared = suspect.phase is Phase.RUNNING and suspect.computed < goal
+            if uncleared and (step := planner.plan([suspect], prefill=True, admit=False)):
+                return step
+            del self._isolated[suspect]
+        if len(planner.flights) >= self._config.limits.steps_in_flight:
+            return None
+        # After a takeover, streams that were flowing get a step to themselves.
+        resuming = self._stalled_since and not planner.flights
+        if resuming and (step := planner.plan(list(planner.seated), prefill=False, admit=False)):
+            return step
+        return planner.plan(list(planner.seated), prefill=True, admit=self._audit.done)
+
+    def _submit(self, submit: Submit) -> None:
+        earlier = self._requests.get(submit.id)
+        if earlier is None or earlier.submit.attempt < submit.attempt:
+            self._end(submit.id)
+            self._requests[submit.id] = request = Request.of(submit)
+            self.planner.add(request)
+
+    def _end(self, request_id: RequestId) -> None:
+        if (request := self._requests.pop(request_id, None)) is not None:
+            self.planner.end(request)
+
+    def _commit(self, result: StepFinished, now: float) -> list[Outgoing]:
+        commit = self.planner.commit(result)
+        self._last_progress = now
+        for output in commit.outputs:
+            if output.finish is not None:
+                del self._requests[output.id]
+        outgoing: list[Outgoing] = []
+        if commit.outputs:
+            outgoing.append((Role.TOKENIZER, Sampled(commit.outputs)))
+        if commit.retried or commit.failed:
+            retried = [request.submit.name for request in commit.retried]
+            failed = [request.submit.name for request in commit.failed]
+            seen = NonFiniteSeen(result.number, commit.flight.shape, retried, failed)
+            outgoing.append((Role.SUPERVISOR, seen))
+        return outgoing + self._report_resumed(now)
+
+    def _report_resumed(self, now: float) -> list[Outgoing]:
+        reports: list[Outgoing] = [
+            (Role.SUPERVISOR, Resumed(dead, (now - since) * 1000, self._recomputed_tokens))
+            for dead, since in self._stalled_since.items()
+        ]
+        self._stalled_since.clear()
+        self._recomputed_tokens = 0
+        return reports
+
+    def _meet(self, peer: PeerUp) -> list[Outgoing]:
+        if peer.role is Role.GATEWAY:
+            self._reported_load = None
+        if peer.role is not Role.EXECUTOR:
+            return []
+        planner, page_size = self.planner, self._config.limits.page_size
+        if planner.pages.total == 0:
+            planner.open_pool(peer.pool_tokens)
+        # Sent even when empty: the answer says that an earlier scheduler's steps have drained.
+        return [(Role.EXECUTOR, running_pages(planner.seated, page_size))]
+
+    def _mourn(self, peer: PeerDown, now: float) -> list[Outgoing]:
+        if peer.role is Role.TOKENIZER:  # the gateway will submit them all again
+            for request_id in list(self._requests):
+                self._end(request_id)
+        if peer.role is not Role.EXECUTOR:
+            return []
+        flights = self.planner.flights
+        in_flight = {request: None for flight in flights for request, _, _ in flight.parts}
+        involved = [
+            Involved(
+                each.submit.id,
+                each.submit.name,
+                each.submit.fingerprint,
+                each.computed,
+                each.planned,
+            )
+            for each in in_flight
+            if each.phase is not Phase.ENDED
+        ]
+        steps = [self._describe(flight) for flight in flights]
+        account = Interrupted(peer.epoch, involved, steps, never_served=not self._serving)
+        self._unjudged[peer.epoch] = {each.id: each.goal for each in involved}
+        self._stalled_since[peer.epoch] = self._last_progress if flights else now
+        self._serving = False
+        self.planner.abandon_flights()
+        return [(Role.SUPERVISOR, account)]
+
+    def _describe(self, flight: Flight) -> LostStep:
+        dumped = flight.parts if self._config.supervisor.crash_dump_folder else []
+        requests = [
+            LostRequest(
+                name=request.submit.name,
+                tokens=request.tokens.tolist(),
+                prompt_length=request.prompt_length,
+                computed=start,
+                count=count,
+                sampling=request.submit.sampling,
+            )
+            for request, start, count in dumped
+        ]
+        return LostStep(flight.number, flight.shape, requests)
+
+    def _obey(self, verdict: Verdict) -> list[Outgoing]:
+        goals = self._unjudged.pop(verdict.dead)
+        live = self._requests
+        self._isolated |= {live[each]: goals[each] for each in verdict.isolate if each in live}
+        failures = [live[each].failure(verdict.error) for each in verdict.convicted if each in live]
+        for output in failures:
+            self._end(output.id)
+        return [(Role.TOKENIZER, Sampled(failures))] if failures else []
