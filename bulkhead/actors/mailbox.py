@@ -11,6 +11,7 @@ wake-up here, because the inbox is touched only by the one task that also waits 
 
 from collections import deque
 from collections.abc import AsyncIterator, Iterable, Iterator
+from pathlib import Path
 from types import UnionType
 from typing import Generic, Self
 
@@ -65,9 +66,12 @@ class Port(Generic[M]):
             outbox.connect(self._address(to))
         outbox.send(self._encoder.encode((self.epoch, message)), zmq.NOBLOCK)
 
-    def forget(self, epoch: Epoch) -> None:
+    def forget(self, epoch: Epoch, *, unlink: bool = False) -> None:
+        """Drops what is queued for a dead actor and, with `unlink`, the socket that it left."""
         if (outbox := self._outboxes.pop(epoch, None)) is not None:
             outbox.close(linger=0)
+        if unlink:
+            Path(self._directory, str(epoch)).unlink(missing_ok=True)
 
     def _has_mail(self) -> bool:
         return bool(int(self._inbox.get(zmq.EVENTS)) & zmq.POLLIN)

@@ -17,6 +17,7 @@ from bulkhead.messages.lifecycle import (
     Drained,
     IncidentsChanged,
     Launch,
+    MakeWay,
     Ready,
     ServerStatus,
     Shutdown,
@@ -30,13 +31,14 @@ async def run(mailbox: Mailbox[ToGateway], launch: Launch) -> None:
     ledger = Ledger(launch.config, launch.epoch)
     routes = Routes(ledger, mailbox, launch)
     informed = trio.Event()
+    accepting = trio.CancelScope()
 
     async def listen() -> None:
         # A replacement must not answer "starting" to clients of a server that is ready.
         await informed.wait()
         # Only our duplicate is closed: the socket and its backlog outlive every gateway.
         with socket.socket(fileno=os.dup(launch.descriptors[0])) as listener:
-            await serve(listener, routes.handle)
+            await serve(listener, routes.handle, accepting)
 
     async def drain(patience_s: float) -> None:
         with trio.move_on_after(patience_s):
@@ -52,6 +54,10 @@ async def run(mailbox: Mailbox[ToGateway], launch: Launch) -> None:
                 match message:
                     case IncidentsChanged():
                         routes.note_incidents(message.incidents)
+                        continue
+                    case MakeWay():
+                        accepting.cancel()
+                        nursery.start_soon(drain, math.inf)
                         continue
                     case ServerStatus():
                         informed.set()

@@ -27,8 +27,8 @@ ACCEPT_PAUSE_S = 0.1
 _BROKEN_LISTENER = {errno.EBADF, errno.EINVAL, errno.ENOTSOCK}
 
 
-async def serve(listener: socket.socket, handler: Handler) -> None:
-    """Connections beyond the limit wait in the listener's backlog."""
+async def serve(listener: socket.socket, handler: Handler, accepting: trio.CancelScope) -> None:
+    """Connections wait in the listener's backlog past the limit, or after `accepting`."""
     listener.setblocking(False)
     vacancies = trio.Semaphore(_claim_descriptors())
 
@@ -42,9 +42,10 @@ async def serve(listener: socket.socket, handler: Handler) -> None:
             vacancies.release()
 
     async with trio.open_nursery() as nursery:
-        while True:
-            await vacancies.acquire()
-            nursery.start_soon(attend, await _accept(listener))
+        with accepting:
+            while True:
+                await vacancies.acquire()
+                nursery.start_soon(attend, await _accept(listener))
 
 
 def _claim_descriptors() -> int:

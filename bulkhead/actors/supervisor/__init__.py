@@ -1,0 +1,1 @@
+"""The actor that starts, watches and replaces the others, and holds what outlives them."""

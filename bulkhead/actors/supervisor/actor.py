@@ -1,0 +1,140 @@
+"""The shell around the supervisor's core: it carries out effects, and reports what happens."""
+
+import math
+import os
+import signal
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import assert_never
+
+import trio
+from msgspec.structs import replace
+
+from bulkhead.actors.mailbox import Port
+from bulkhead.actors.supervisor import records
+from bulkhead.actors.supervisor.core import Supervisor
+from bulkhead.actors.supervisor.crew import State
+from bulkhead.actors.supervisor.effects import Dump, Effect, Exit, Kill, Send, Spawn, Store
+from bulkhead.actors.supervisor.liveness import Liveness
+from bulkhead.actors.supervisor.processes import Host, Processes, listen, private_directory
+from bulkhead.messages.base import OPERATOR_EPOCH, SUPERVISOR_EPOCH, Epoch
+from bulkhead.messages.config import Config, StartError
+from bulkhead.messages.inboxes import ToSupervisor
+from bulkhead.messages.lifecycle import Stop
+
+TICK_S = 0.25
+LAST_WORDS_S = 0.05
+"""A child's own report says more than its exit status, but travels by a slower road."""
+
+
+class Shell:
+    def __init__(self, config: Config, port: Port[ToSupervisor], host: Host) -> None:
+        now = trio.current_time()
+        self._config, self._port, self._host = config, port, host
+        self._core = Supervisor(config, os.getpid(), time.time() - now, now)
+        self._liveness: dict[Epoch, Liveness] = {}
+        self._to_write, self._writes = trio.open_memory_channel[Callable[[], None]](math.inf)
+        self._outcome = Exit()
+
+    async def run(self) -> Exit:
+        async with trio.open_nursery() as outer, self._to_write:
+            outer.start_soon(self._write_records)
+            async with trio.open_nursery() as self._nursery:
+                self._nursery.start_soon(self._tick)
+                while True:
+                    for sender, message in await self._port.receive():
+                        if liveness := self._liveness.get(sender):
+                            liveness.heard()
+                        self._core.receive(sender, message, trio.current_time())
+                    self._advance()
+        return self._outcome
+
+    def stop(self) -> None:
+        self._core.receive(OPERATOR_EPOCH, Stop(), trio.current_time())
+
+    def _advance(self) -> None:
+        for effect in self._core.advance(trio.current_time()):
+            self._carry_out(effect)
+
+    def _carry_out(self, effect: Effect) -> None:
+        match effect:
+            case Send(to, message):
+                if to in self._core.crew.children:
+                    self._port.send(to, message)
+            case Spawn(epoch=epoch):
+                pid = self._core.crew.children[epoch].pid = self._host.spawn(effect)
+                if pid is not None:
+                    self._liveness[epoch] = Liveness(
+                        pid, self._config.supervisor.watchdog_timeout_s
+                    )
+                self._nursery.start_soon(self._reap, epoch)
+            case Kill(epoch):
+                self._host.kill(epoch)
+            case Store(incident):
+                state_dir = self._config.supervisor.state_dir
+                self._to_write.send_nowait(partial(records.store_incident, state_dir, incident))
+            case Dump(path, dump):
+                self._to_write.send_nowait(partial(records.store_dump, path, dump))
+            case Exit():
+                self._outcome = effect
+                self._nursery.cancel_scope.cancel()
+            case _:
+                assert_never(effect)
+
+    async def _reap(self, epoch: Epoch) -> None:
+        status = await self._host.wait(epoch)
+        if status > 0 and self._core.crew.children[epoch].state is not State.STOPPING:
+            await trio.sleep(LAST_WORDS_S)
+        self._liveness.pop(epoch, None)
+        self._core.exited(epoch, status, trio.current_time())
+        self._port.forget(epoch, unlink=True)
+        self._advance()
+
+    async def _tick(self) -> None:
+        while True:
+            now = trio.current_time()
+            for epoch, liveness in self._liveness.items():
+                starting = self._core.crew.children[epoch].state is State.STARTING
+                if fault := liveness.check(now, starting=starting):
+                    self._core.receive(epoch, fault, now)
+            self._advance()
+            await trio.sleep(TICK_S)
+
+    async def _write_records(self) -> None:
+        """In order, and off the loop: a slow disk must not slow a takeover."""
+        async for write in self._writes:
+            await trio.to_thread.run_sync(write)
+
+
+async def _supervise(config: Config, port: Port[ToSupervisor], host: Host) -> Exit:
+    shell = Shell(config, port, host)
+
+    async def stop_on_signals() -> None:
+        async for _ in signals:
+            shell.stop()
+
+    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(stop_on_signals)
+            outcome = await shell.run()
+            nursery.cancel_scope.cancel()
+    return outcome
+
+
+def serve(config: Config) -> int:
+    """Runs a server until it is stopped. Raises `StartError` if it cannot start, or go on."""
+    with (
+        listen(config.gateway) as listener,
+        private_directory() as directory,
+        Port[ToSupervisor](directory, SUPERVISOR_EPOCH, ToSupervisor) as port,
+    ):
+        config = replace(config, gateway=replace(config.gateway, port=listener.getsockname()[1]))
+        host = Processes(directory, listener)
+        try:
+            outcome = trio.run(_supervise, config, port, host)
+        finally:
+            host.close()
+    if outcome.error is not None:
+        raise StartError(outcome.error)
+    return 0

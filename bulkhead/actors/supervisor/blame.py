@@ -1,0 +1,102 @@
+"""Who or what is behind a run of faults: a request, a feature, or an actor that cannot be kept up.
+
+A request gets a strike each time an actor dies working on it, and loses them all by finishing that
+work. At two strikes it runs alone. If the actor dies then, the request is convicted, and the
+deaths it caused are given back to the restart budget.
+"""
+
+import attrs
+
+from bulkhead.messages.base import Role
+from bulkhead.messages.faults import FaultKind, Involved
+from bulkhead.messages.requests import RequestId
+
+WINDOW_S = 600.0
+"""How long deaths, strikes, convictions and refusals are remembered."""
+
+CONVICTIONS_THAT_BLAME_A_FEATURE = 3
+
+FROM_OUTSIDE = (FaultKind.KILL, FaultKind.STOPPED)
+"""Signals say nothing against a feature."""
+
+
+@attrs.frozen
+class Death:
+    incident: str
+    role: Role
+    kind: FaultKind
+    time: float
+
+
+@attrs.frozen
+class Suspect:
+    goal: int
+    strikes: list[Death]
+
+
+@attrs.frozen
+class Finding:
+    isolate: list[Involved] = attrs.field(factory=list)
+    convicted: list[Involved] = attrs.field(factory=list)
+    feature_suspected: bool = False
+
+
+class Blame:
+    def __init__(self) -> None:
+        self._deaths: list[Death] = []
+        self._suspects: dict[tuple[bool, RequestId], Suspect] = {}
+        self._convictions: dict[str, Death] = {}
+        self._fruitless_isolation: Death | None = None
+
+    @property
+    def refusals(self) -> dict[str, str]:
+        return {fingerprint: death.incident for fingerprint, death in self._convictions.items()}
+
+    def deaths_of(self, role: Role) -> int:
+        """Those that count against the restart budget."""
+        return sum(death.role is role for death in self._deaths)
+
+    def forget_before(self, now: float) -> None:
+        horizon = now - WINDOW_S
+        self._deaths = [death for death in self._deaths if death.time > horizon]
+        self._suspects = {k: v for k, v in self._suspects.items() if v.strikes[-1].time > horizon}
+        self._convictions = {k: v for k, v in self._convictions.items() if v.time > horizon}
+        if self._fruitless_isolation and self._fruitless_isolation.time <= horizon:
+            self._fruitless_isolation = None
+
+    def pardon(self) -> None:
+        """A feature has taken the blame."""
+        self._suspects.clear()
+        self._convictions.clear()
+        self._fruitless_isolation = None
+
+    def judge(self, death: Death, involved: list[Involved]) -> Finding:
+        self._deaths.append(death)
+        # The two witnesses measure progress on different scales.
+        on_device = death.role is Role.EXECUTOR
+        strikes: dict[RequestId, list[Death]] = {}
+        for request in involved:
+            known = self._suspects.get((on_device, request.id))
+            earlier = known.strikes if known and request.reached < known.goal else []
+            strikes[request.id] = [*earlier, death]
+            self._suspects[on_device, request.id] = Suspect(request.goal, strikes[request.id])
+
+        if len(involved) == 1 and len(strikes[involved[0].id]) >= 3:
+            return self._convict(involved[0], strikes[involved[0].id])
+        isolate = [request for request in involved if len(strikes[request.id]) >= 2]
+        if not on_device or death.kind in FROM_OUTSIDE:
+            return Finding(isolate)
+        # The last suspects all passed alone, and yet here is the same fault again.
+        fruitless = self._fruitless_isolation
+        recurred = fruitless is not None and fruitless.kind is death.kind
+        if isolate:
+            self._fruitless_isolation = death
+        return Finding(isolate, feature_suspected=recurred)
+
+    def _convict(self, request: Involved, strikes: list[Death]) -> Finding:
+        self._deaths = [death for death in self._deaths if death not in strikes]
+        self._convictions[request.fingerprint] = strikes[-1]
+        self._fruitless_isolation = None
+        on_device = sum(death.role is Role.EXECUTOR for death in self._convictions.values())
+        many = strikes[-1].role is Role.EXECUTOR and on_device >= CONVICTIONS_THAT_BLAME_A_FEATURE
+        return Finding(convicted=[request], feature_suspected=many)

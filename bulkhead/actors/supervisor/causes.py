@@ -1,0 +1,38 @@
+"""What a death was, and what usually lies behind one of its kind."""
+
+import signal
+
+from bulkhead.messages.faults import Faulted, FaultKind
+
+LIKELY_CAUSES = {
+    FaultKind.ILLEGAL_ACCESS: "a kernel read or wrote outside its memory, or wrote to the weights",
+    FaultKind.DEVICE_ASSERT: "a kernel's own check failed, most often on an index",
+    FaultKind.DEVICE_ERROR: "the GPU or its driver failed; look for an Xid in the kernel's log",
+    FaultKind.OUT_OF_MEMORY: "another program took memory, or a batch outgrew the measured peak",
+    FaultKind.BAD_BATCH: "a bug in Bulkhead: the host refused a step before it was launched",
+    FaultKind.EXCEPTION: "a bug in Bulkhead or in a library; see the traceback",
+    FaultKind.HANG: "a kernel that does not end, or a deadlock",
+    FaultKind.STOPPED: "the process was stopped from outside, by a signal or a debugger",
+    FaultKind.KILL: "the process was killed from outside, by a person or for lack of host memory",
+    FaultKind.CRASH: "native code ended the process",
+    FaultKind.NAN: "activations overflowed (float16 is prone to it), or KV or weights are corrupt",
+}
+
+_BY_SIGNAL = {
+    signal.SIGSEGV: FaultKind.ILLEGAL_ACCESS,
+    signal.SIGBUS: FaultKind.ILLEGAL_ACCESS,
+    signal.SIGABRT: FaultKind.DEVICE_ASSERT,
+    signal.SIGKILL: FaultKind.KILL,
+    signal.SIGTERM: FaultKind.KILL,
+    signal.SIGINT: FaultKind.KILL,
+    signal.SIGHUP: FaultKind.KILL,
+}
+
+
+def fault_of_exit(status: int) -> Faulted:
+    """For a process that left no last words. A negative status is a signal."""
+    if status >= 0:
+        return Faulted(FaultKind.CRASH, f"exited with status {status}")
+    name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
+    kind = next((kind for each, kind in _BY_SIGNAL.items() if each == -status), FaultKind.CRASH)
+    return Faulted(kind, f"ended by {name}")

@@ -1,0 +1,106 @@
+"""The supervised processes, and who has been introduced to whom."""
+
+import enum
+import itertools
+from collections import Counter
+from typing import Literal
+
+import attrs
+
+from bulkhead.actors.supervisor.effects import Effect, Kill, Send, Spawn
+from bulkhead.messages.base import SUPERVISOR_EPOCH, Epoch, Message, Role
+from bulkhead.messages.config import Config
+from bulkhead.messages.lifecycle import ActorStatus, HeldMemory, PeerDown, PeerUp
+
+PEERS = {
+    Role.GATEWAY: (Role.TOKENIZER, Role.SCHEDULER),
+    Role.TOKENIZER: (Role.GATEWAY, Role.SCHEDULER),
+    Role.SCHEDULER: (Role.GATEWAY, Role.TOKENIZER, Role.EXECUTOR),
+    Role.EXECUTOR: (Role.SCHEDULER,),
+    Role.STANDBY: (),
+}
+
+
+class State(enum.Enum):
+    STARTING = "starting"
+    READY = "ready"
+    STOPPING = "stopping"
+    """Killed, and not yet reaped."""
+
+
+@attrs.define(eq=False)
+class Child:
+    role: Role
+    """Every executor is born a standby."""
+    epoch: Epoch
+    config: Config
+    born: float
+    state: State = State.STARTING
+    pid: int | None = None
+    fenced: bool = False
+    """Known to write nothing more, though it has not exited."""
+
+
+class Crew:
+    def __init__(self, effects: list[Effect]) -> None:
+        self.children: dict[Epoch, Child] = {}
+        self.restarts: Counter[Role] = Counter()
+        self.memory: HeldMemory | None = None
+        self._effects = effects
+        self._epochs = itertools.count(SUPERVISOR_EPOCH + 1)
+
+    def all(self, role: Role, *states: State) -> list[Child]:
+        """In any state, if none is given."""
+        children = self.children.values()
+        return [c for c in children if c.role is role and (not states or c.state in states)]
+
+    def ready(self, role: Role) -> Child | None:
+        return next(iter(self.all(role, State.READY)), None)
+
+    def send(self, role: Role, message: Message) -> None:
+        self._effects += [Send(child.epoch, message) for child in self.all(role, State.READY)]
+
+    def spawn(self, role: Role, config: Config, now: float) -> None:
+        child = Child(role, next(self._epochs), config, now)
+        self.children[child.epoch] = child
+        memory = self.memory if role is Role.STANDBY else None
+        self._effects.append(Spawn(role, child.epoch, config, memory))
+
+    def introduce(self, child: Child) -> None:
+        for role in PEERS[child.role]:
+            for peer in self.all(role, State.READY):
+                self._effects.append(Send(peer.epoch, self._introduction(child)))
+                self._effects.append(Send(child.epoch, self._introduction(peer)))
+
+    def retire(self, child: Child) -> None:
+        if child.state is State.READY:
+            for role in PEERS[child.role]:
+                self.send(role, PeerDown(child.role, child.epoch))
+        child.state = State.STOPPING
+        self._effects.append(Kill(child.epoch))
+
+    def statuses(self) -> list[ActorStatus]:
+        statuses = []
+        standbys = itertools.count()
+        vacant = not self.all(Role.EXECUTOR, State.READY)
+        for child in self.children.values():
+            role, name = child.role, str(child.role)
+            if child.state is State.STOPPING:
+                continue
+            if role is Role.STANDBY and vacant:  # it is what the server is waiting for
+                role, vacant = Role.EXECUTOR, False
+            if role is Role.EXECUTOR:
+                name = "executor-0"
+            elif role is Role.STANDBY:
+                name = f"standby-{next(standbys)}"
+            rank = 0 if role in (Role.EXECUTOR, Role.STANDBY) else None
+            ready = child.state is State.READY and role is child.role
+            state: Literal["starting", "ready"] = "ready" if ready else "starting"
+            statuses.append(
+                ActorStatus(name, role, rank, rank, child.pid, state, self.restarts[role])
+            )
+        return sorted(statuses, key=lambda status: list(Role).index(status.role))
+
+    def _introduction(self, child: Child) -> PeerUp:
+        pool_tokens = self.memory.pool_tokens if self.memory and child.role is Role.EXECUTOR else 0
+        return PeerUp(child.role, child.epoch, pool_tokens)

@@ -1,0 +1,49 @@
+"""What the supervisor's core asks its shell to do."""
+
+from typing import TypeAlias
+
+import attrs
+
+from bulkhead.messages.base import Epoch, Message, Role
+from bulkhead.messages.config import Config
+from bulkhead.messages.faults import CrashDump, Incident
+from bulkhead.messages.lifecycle import HeldMemory
+
+
+@attrs.frozen
+class Send:
+    to: Epoch
+    message: Message
+
+
+@attrs.frozen
+class Spawn:
+    role: Role
+    epoch: Epoch
+    config: Config
+    memory: HeldMemory | None = None
+    """An executor that is given none lets go of what is held, and makes it anew."""
+
+
+@attrs.frozen
+class Kill:
+    epoch: Epoch
+
+
+@attrs.frozen
+class Store:
+    incident: Incident
+
+
+@attrs.frozen
+class Dump:
+    path: str
+    dump: CrashDump
+
+
+@attrs.frozen
+class Exit:
+    error: str | None = None
+
+
+Effect: TypeAlias = Send | Spawn | Kill | Store | Dump | Exit

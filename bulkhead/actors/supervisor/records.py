@@ -1,0 +1,65 @@
+"""Incident records and crash dumps on disk: a JSON file each, whole or absent, capped in number."""
+
+import logging
+import os
+import tempfile
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from bulkhead.messages.faults import CrashDump, Incident
+from bulkhead.messages.lifecycle import MAX_INCIDENTS
+
+log = logging.getLogger(__name__)
+
+R = TypeVar("R", Incident, CrashDump)
+
+VERSION = 1
+MAX_DUMPS = 20
+
+
+class UnreadableRecord(Exception):
+    pass
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+def incident_folder(state_dir: str) -> Path:
+    return Path(state_dir, "incidents")
+
+
+def store_incident(state_dir: str, incident: Incident) -> None:
+    _store(incident_folder(state_dir) / f"{incident.id}.json", incident, "*.json", MAX_INCIDENTS)
+
+
+def store_dump(path: str, dump: CrashDump) -> None:
+    _store(Path(path), dump, "*.dump.json", MAX_DUMPS)
+
+
+def read(path: Path, kind: type[R]) -> R:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        if (version := msgspec.json.decode(text, type=_Versioned).version) != VERSION:
+            raise UnreadableRecord(f"{path} has format {version}; this Bulkhead reads {VERSION}")
+        return msgspec.json.decode(text, type=kind)
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        raise UnreadableRecord(f"cannot read {path}: {error}") from error
+
+
+def _store(path: Path, record: Incident | CrashDump, pattern: str, most: int) -> None:
+    """A full disk costs the record, and nothing else."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".writing-") as scratch:
+            draft = Path(scratch, path.name)
+            draft.touch(0o600)
+            draft.write_bytes(msgspec.json.encode(record) + b"\n")
+            os.replace(draft, path)
+        # Names start with the time.
+        for oldest in sorted(path.parent.glob(f"{'[0-9]' * 8}T{pattern}"))[:-most]:
+            oldest.unlink(missing_ok=True)
+    except OSError as error:
+        log.error("cannot write %s: %s", path, error)

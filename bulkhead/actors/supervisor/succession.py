@@ -1,0 +1,109 @@
+"""Keeps one executor serving, and standbys warm behind it.
+
+At most one process may write to the KV pool. So a standby is promoted only when every earlier
+executor has exited or has a dead context; and none is spawned while one is exiting, because the
+memory plan has no room for a third.
+"""
+
+import logging
+
+from msgspec.structs import replace
+
+from bulkhead.actors.supervisor.crew import Child, Crew, State
+from bulkhead.messages.base import Role
+from bulkhead.messages.config import Config, Rung
+from bulkhead.messages.lifecycle import HeldMemory, Promote
+
+log = logging.getLogger(__name__)
+
+LONGEST_BACKOFF_S = 600.0
+
+
+class Succession:
+    def __init__(self, config: Config, crew: Crew) -> None:
+        self.degraded: list[Rung] = []
+        self.poison_tokens: tuple[int, ...] = ()
+        self.pool_tokens = 0
+        """Fixed by the first executor, for the life of the server."""
+        self.failed_starts = 0
+        """In a row, of executors that the server was waiting for."""
+        self._config, self._crew = config, crew
+        self._outgoing: Child | None = None
+        """The executor that a planned handover is to replace."""
+        self._failed_standbys = 0
+        self._next_standby_at = 0.0
+
+    @property
+    def config(self) -> Config:
+        """What an executor is started with now."""
+        executor = self._config.executor
+        for rung in self.degraded:
+            executor = executor.without(rung)
+        if self.pool_tokens:  # a reload must make the pool that the scheduler knows
+            executor = replace(executor, max_total_tokens=self.pool_tokens)
+        return replace(self._config, executor=executor)
+
+    def due_for_handover(self) -> Child | None:
+        """The serving executor, once a planned successor is warm or there can be none."""
+        crew, outgoing = self._crew, self._outgoing
+        if outgoing is None or outgoing.state is not State.READY:
+            return None
+        return (
+            outgoing if crew.ready(Role.STANDBY) or not self._config.supervisor.standbys else None
+        )
+
+    def reconcile(self, now: float, *, may_spawn_standby: bool) -> None:
+        crew = self._crew
+        unfenced = [child for child in crew.all(Role.EXECUTOR) if not child.fenced]
+        if not unfenced and (heir := crew.ready(Role.STANDBY)):
+            heir.role = Role.EXECUTOR
+            crew.send(Role.EXECUTOR, Promote(self.poison_tokens))
+            crew.introduce(heir)
+        exiting = crew.all(Role.EXECUTOR, State.STOPPING)
+        if exiting or crew.all(Role.STANDBY, State.STARTING, State.STOPPING):
+            return
+        too_few = len(crew.all(Role.STANDBY)) < self._config.supervisor.standbys
+        allowed = may_spawn_standby and now >= self._next_standby_at
+        if not crew.ready(Role.EXECUTOR) or (too_few and allowed):
+            crew.spawn(Role.STANDBY, self.config, now)
+
+    def warmed(self, memory: HeldMemory | None) -> None:
+        self._failed_standbys = 0
+        if memory is not None:
+            self._crew.memory, self.pool_tokens = memory, memory.pool_tokens
+
+    def spare_failed(self, now: float) -> str:
+        """A standby could not start while an executor serves. Returns what is done about it."""
+        self._failed_standbys += 1
+        wait_s = min(2.0**self._failed_standbys, LONGEST_BACKOFF_S)
+        self._next_standby_at = now + wait_s
+        return f"another standby starts in {wait_s:.0f} s"
+
+    def heir_failed(self) -> str | None:
+        """An executor could not start serving. Returns what is tried next, if anything is left."""
+        self.failed_starts += 1
+        if self.failed_starts > 1:
+            return self.step_down()
+        self._crew.memory = None
+        self.retire_standbys()
+        return "the held memory is dropped, and the weights are loaded from disk"
+
+    def step_down(self) -> str | None:
+        if not (rungs := self.config.executor.rungs()):
+            return None
+        self.degraded = [*self.degraded, rungs[0]]
+        self.retire_standbys()
+        return f"{rungs[0]} is switched off until `bulkhead restart executor`"
+
+    def plan_handover(self) -> None:
+        """Also climbs back up the ladder."""
+        if self.degraded:
+            log.info("switching %s back on", " and ".join(self.degraded))
+            self.degraded = []
+            self.retire_standbys()
+        self._outgoing = self._crew.ready(Role.EXECUTOR)
+        self._next_standby_at = 0.0
+
+    def retire_standbys(self) -> None:
+        for standby in self._crew.all(Role.STANDBY, State.STARTING, State.READY):
+            self._crew.retire(standby)
