@@ -51,6 +51,8 @@ class Reply:
     times: list[float] = attrs.field(factory=list)
     """Of each event with text, and of the finishing one if no other had any."""
     pieces: list[str] = attrs.field(factory=list)
+    event_times: list[float] = attrs.field(factory=list)
+    """Of every choice's event, text or none. Bulkhead sends one for each token; others may not."""
     finish_reason: str | None = None
     prompt_tokens: int | None = None
     output_tokens: int | None = None
@@ -127,6 +129,7 @@ def _record(reply: Reply, data: bytes, now: float) -> None:
         reply.prompt_tokens = event.usage.prompt_tokens
         reply.output_tokens = event.usage.completion_tokens
     for choice in event.choices or ():
+        reply.event_times.append(now)
         delta = choice.delta
         text = delta.content or delta.reasoning_content or delta.reasoning if delta else choice.text
         if text or (choice.finish_reason and not reply.times):

@@ -1,6 +1,7 @@
 """Finds the subcommand, and imports only that one.
 
-A subcommand is a module of this package with `add_arguments(parser)` and `run(arguments) -> int`.
+A subcommand is a module of this package with `add_arguments(parser)`, `run(arguments) -> int`, and
+`GROUPS`, its flags as `options` describes them, from which docs/flags.md is made.
 """
 
 import argparse
@@ -15,6 +16,7 @@ from bulkhead.messages.config import StartError
 COMMANDS = {
     "serve": "serve a model over HTTP",
     "bench": "measure any OpenAI-compatible server",
+    "drill": "inject faults into a server under load, and check every stream",
 }
 
 

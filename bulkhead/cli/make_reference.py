@@ -1,9 +1,11 @@
 """Prints docs/flags.md: `python -m bulkhead.cli.make_reference > docs/flags.md`."""
 
+import importlib
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
-from bulkhead.cli import bench, flags, sglang
+from bulkhead.cli import sglang
+from bulkhead.cli.main import COMMANDS
 from bulkhead.cli.options import Flag
 
 _OPENING = """\
@@ -20,8 +22,7 @@ def render() -> str:
     return "\n".join(
         [
             _OPENING,
-            *_command("serve", flags.GROUPS),
-            *_command("bench", bench.GROUPS),
+            *(line for name in COMMANDS for line in _command(name)),
             "## SGLang flags that have no meaning here\n",
             *_foreign("Ignored, with a notice", refused=False),
             *_foreign("Refused", refused=True),
@@ -29,8 +30,9 @@ def render() -> str:
     )
 
 
-def _command(name: str, groups: Mapping[str, list[Flag]]) -> Iterator[str]:
-    yield f"## `bulkhead {name}`\n"
+def _command(name: str) -> Iterator[str]:
+    groups: Mapping[str, list[Flag]] = importlib.import_module(f"bulkhead.cli.{name}").GROUPS
+    yield f"## `bulkhead {name}`\n\n{COMMANDS[name][0].upper()}{COMMANDS[name][1:]}.\n"
     for title, members in groups.items():
         yield f"### {title}\n\n| Flag | Value | Default | Meaning |\n|---|---|---|---|"
         for flag in members:

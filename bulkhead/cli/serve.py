@@ -3,7 +3,8 @@
 import argparse
 from collections.abc import Sequence
 
-from bulkhead.cli import flags, sglang
+from bulkhead.cli import sglang
+from bulkhead.cli.flags import GROUPS
 from bulkhead.cli.options import add_groups
 from bulkhead.messages.base import Role
 from bulkhead.messages.config import Config
@@ -12,7 +13,7 @@ from bulkhead.messages.config import Config
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s --model-path MODEL [flags]"
     parser.epilog = "SGLang's other flags are either ignored with a notice or refused."
-    add_groups(parser, flags.GROUPS)
+    add_groups(parser, GROUPS)
     sglang.add_all(parser)
 
 

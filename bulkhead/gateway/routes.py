@@ -133,6 +133,8 @@ class Routes:
                     "in_use": load.used_pages,
                 },
                 "degraded": status.degraded,
+                "standbys": self._config.supervisor.standbys,
+                "fault_injection": self._config.gateway.fault_injection,
                 "control": self._control,
             }
         )

@@ -1,0 +1,142 @@
+"""`bulkhead drill`."""
+
+import argparse
+import secrets
+import sys
+from collections.abc import Sequence
+from typing import get_args
+
+import trio
+
+from bulkhead.cli import values
+from bulkhead.cli.display import as_json, columns, safe
+from bulkhead.cli.options import add_groups, choice, switch, value
+from bulkhead.cli.remote import ADDRESS, Remote, Status
+from bulkhead.cli.trial import SIGNALS, Outcome, Plan, Trial
+from bulkhead.messages.config import StartError
+from bulkhead.messages.faults import InjectedKind
+
+POSTED = [kind for kind in get_args(InjectedKind) if kind != "poison"]
+
+_vocab_size = values.number(int, "a whole number from 2", lambda n: 2 <= n <= values.INT32_MAX)
+
+# fmt: off
+GROUPS = {
+    "Server": [
+        *ADDRESS,
+        value("--timeout SECONDS", values.above_zero, "600",
+              "The longest wait for a warm standby, or on a silent stream."),
+    ],
+    "Load": [
+        value("--streams N", values.positive, 16, "Requests open during each fault."),
+        value("--input-len TOKENS", values.positive, 128, "Of each prompt."),
+        value("--output-len TOKENS", values.positive, 256,
+              "Of each answer. It must last until the fault lands."),
+        value("--vocab-size N", _vocab_size, 32000,
+              "Prompts are random ids below this. The last is kept for poison."),
+        value("--temperature T", values.from_zero, "0", "0 is greedy. Draws are seeded."),
+        value("--seed N", values.natural, None,
+              "Of the prompts and the draws. Default: a new one, so that the prefix cache holds "
+              "none of the prompts."),
+    ],
+    "Faults": [
+        value("--faults FAULT", str, None,
+              f"One or more of {', '.join(POSTED)}; of stop (SIGSTOP to the executor), "
+              "kill_tokenizer and kill_scheduler, which need the server to be yours and on this "
+              "machine; or poison, after which any prompt that holds the last id faults, for the "
+              "life of the server. Default: all that are possible, but not poison.",
+              nargs="+", action="extend", choices=[*POSTED, *SIGNALS, "poison"]),
+        choice("--during", ["decode", "prefill"],
+               "Inject once every stream is decoding, or at the first stream's first token, "
+               "while the other prompts are being read."),
+        switch("--compare",
+               "Run each load again undisturbed, and require the same text. That holds in "
+               "float32; in 16 bits near-ties may flip."),
+    ],
+    "Report": [switch("--json", "Print JSON instead of a table.")],
+}
+# fmt: on
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [flags]"
+    parser.epilog = (
+        "The server needs --enable-fault-injection, and each fault spends one of its restarts. "
+        "The exit status is 1 if a stream was lost or a fault met none."
+    )
+    add_groups(parser, GROUPS)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    outcomes: list[Outcome] = []
+    try:
+        trio.run(drill, arguments, outcomes)
+    except* KeyboardInterrupt:  # out of its nursery's group, for `main` to see
+        raise KeyboardInterrupt from None
+    finally:  # what was found before the server gave up is the best clue to why it did
+        if outcomes:
+            print(as_json(outcomes) if arguments.json else table(outcomes))
+    return 1 if any(outcome.problems for outcome in outcomes) else 0
+
+
+async def drill(flags: argparse.Namespace, outcomes: list[Outcome]) -> None:
+    remote = Remote.named_by(flags, flags.timeout)
+    faults = _faults(flags.faults, await remote.status())
+    plan = Plan(
+        streams=flags.streams,
+        input_len=flags.input_len,
+        output_len=flags.output_len,
+        vocab_size=flags.vocab_size,
+        temperature=flags.temperature,
+        seed=secrets.randbits(31) if flags.seed is None else flags.seed,
+        in_prefill=flags.during == "prefill",
+        compare=flags.compare,
+    )
+    for number, fault in enumerate(faults):
+        if sys.stderr.isatty():
+            print(f"{fault} ...", file=sys.stderr)
+        status = await remote.wait_for(
+            lambda status: status.at_full_strength, "every actor to be ready", flags.timeout
+        )
+        outcome = await Trial(remote, plan, fault, f"drill-{plan.seed}-{number}").run(status)
+        outcomes.append(outcome)
+        if outcome.lost == plan.streams and not outcome.incidents:
+            return  # the load itself is refused, and would be again
+
+
+def _faults(chosen: list[str] | None, status: Status) -> list[str]:
+    if not status.fault_injection:
+        raise StartError("the server was not started with --enable-fault-injection")
+    if chosen is None:
+        return [*POSTED, *SIGNALS] if status.within_reach else POSTED
+    if not status.within_reach and (signalled := [each for each in chosen if each in SIGNALS]):
+        raise StartError(
+            f"{signalled[0]} sends a signal, so the server must be yours and on this machine"
+        )
+    return chosen
+
+
+def table(outcomes: Sequence[Outcome]) -> str:
+    header = ["fault", "streams", "lost", "longest gap, ms", "incident", "stall, ms", "recomputed"]
+    remarks = [
+        safe(f"{outcome.fault}: {remark}")
+        for outcome in outcomes
+        for remark in (*outcome.problems, outcome.note)
+        if remark
+    ]
+    return "\n".join([columns([header, *map(_row, outcomes)]), *remarks])
+
+
+def _row(outcome: Outcome) -> list[object]:
+    incidents = outcome.incidents
+    kinds = ", ".join(dict.fromkeys(f"{each.actor} {each.kind}" for each in incidents))
+    stalls = [each.stall_ms for each in incidents if each.stall_ms is not None]
+    return [
+        outcome.fault,
+        outcome.streams,
+        outcome.lost,
+        outcome.longest_gap_ms,
+        f"{kinds} ({len(incidents)})" if len(incidents) > 1 else kinds or None,
+        max(stalls, default=None),
+        sum(each.recomputed_tokens for each in incidents),
+    ]

@@ -1,0 +1,114 @@
+"""A running Bulkhead, as the operator's commands see it."""
+
+import argparse
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Self, TypeVar
+
+import attrs
+import msgspec
+import trio
+
+from bulkhead.cli import values
+from bulkhead.cli.client import Client
+from bulkhead.cli.flags import DEFAULT_HOST, DEFAULT_PORT
+from bulkhead.cli.options import value
+from bulkhead.messages.base import Role
+from bulkhead.messages.config import StartError
+from bulkhead.messages.faults import Incident
+from bulkhead.messages.lifecycle import ActorStatus, ServerState
+
+T = TypeVar("T")
+
+POLL_S = 0.1
+ANSWER_S = 60.0
+"""Longer than a gateway's handover, during which a connection waits in the backlog."""
+
+# fmt: off
+ADDRESS = [
+    value("--url URL", str, None, f"The server. Default: http://{DEFAULT_HOST}:{DEFAULT_PORT}."),
+    value("--port PORT", values.port, None, f"Short for --url http://{DEFAULT_HOST}:PORT."),
+]
+# fmt: on
+
+
+class Requests(msgspec.Struct, frozen=True):
+    running: int
+    waiting: int
+
+
+class Pages(msgspec.Struct, frozen=True):
+    total: int
+    free: int
+    cached: int
+    in_use: int
+
+
+class Status(msgspec.Struct, frozen=True):
+    """The body of `/status`."""
+
+    state: ServerState
+    actors: list[ActorStatus]
+    requests: Requests
+    pages: Pages
+    degraded: list[str]
+    standbys: int
+    fault_injection: bool
+    control: str
+
+    def of(self, role: Role) -> list[ActorStatus]:
+        return [actor for actor in self.actors if actor.role is role]
+
+    @property
+    def at_full_strength(self) -> bool:
+        """Every actor is ready, and every standby is warm."""
+        ready = self.state == "ready" and all(actor.state == "ready" for actor in self.actors)
+        return ready and len(self.of(Role.STANDBY)) >= self.standbys
+
+    @property
+    def within_reach(self) -> bool:
+        """The server is this user's, on this machine, so its process ids mean something here."""
+        # A container may share the directory and still number its processes differently.
+        supervisor, gateway = (self.of(role)[0].pid for role in (Role.SUPERVISOR, Role.GATEWAY))
+        try:
+            command = Path(f"/proc/{gateway}/cmdline").read_bytes()
+        except OSError:
+            return False
+        ours = command.endswith(f"bulkhead.gateway\0{supervisor}\0".encode())
+        return ours and os.access(self.control, os.W_OK | os.X_OK)
+
+
+@attrs.frozen
+class Remote:
+    client: Client
+
+    @classmethod
+    def named_by(cls, flags: argparse.Namespace, silence_s: float = ANSWER_S) -> Self:
+        if flags.url is not None and flags.port is not None:
+            raise StartError("--url and --port both name the server; leave one out")
+        port = DEFAULT_PORT if flags.port is None else flags.port
+        return cls(Client.at(flags.url or f"http://{DEFAULT_HOST}:{port}", silence_s=silence_s))
+
+    async def status(self) -> Status:
+        return await self._get("/status", Status)
+
+    async def incidents(self) -> list[Incident]:
+        return await self._get("/incidents", list[Incident])
+
+    async def wait_for(
+        self, condition: Callable[[Status], object], what: str, timeout_s: float
+    ) -> Status:
+        with trio.move_on_after(timeout_s):
+            while True:
+                if condition(status := await self.status()):
+                    return status
+                await trio.sleep(POLL_S)
+        raise StartError(f"gave up waiting for {what} after {timeout_s:g} s")
+
+    async def _get(self, path: str, kind: type[T]) -> T:
+        try:
+            return msgspec.convert(await self.client.call(path), kind)
+        except msgspec.ValidationError as error:
+            problem = f"{self.client.url} does not answer {path} as Bulkhead does: {error}"
+            raise StartError(problem) from None
