@@ -9,7 +9,7 @@ STICKY_KINDS = (FaultKind.ILLEGAL_ACCESS, FaultKind.DEVICE_ASSERT, FaultKind.DEV
 """After one of these, a CUDA context runs nothing more."""
 
 
-def diagnose(error: Exception) -> tuple[FaultKind, Exception]:
+def diagnose(error: Exception, gpu_id: int) -> tuple[FaultKind, Exception]:
     """The kind of fault, and the error that says most about it.
 
     A device fault surfaces in whichever call comes next, often under that library's own name for
@@ -18,7 +18,7 @@ def diagnose(error: Exception) -> tuple[FaultKind, Exception]:
     if torch.cuda.is_initialized():
         for _ in range(2):  # the first call may only clear an error that is not sticky
             try:
-                torch.cuda.current_stream().query()
+                torch.cuda.current_stream(gpu_id).query()
                 break
             except RuntimeError as sticky:
                 reported = sticky

@@ -3,6 +3,7 @@
 from typing import Any
 
 import attrs
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 
 def stage(array: NDArray[Any], device: torch.device) -> Tensor:
     """A host tensor to copy from. Torch keeps pinned memory until the copies from it have run."""
-    tensor = torch.from_numpy(array)
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
     return tensor.pin_memory() if device.type == "cuda" else tensor
 
 

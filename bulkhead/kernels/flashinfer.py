@@ -15,8 +15,9 @@ def make_workspace(heads: tuple[int, int, int], graph_sequences: int) -> Tensor:
     query_heads, kv_heads, dim = heads
     processors = torch.cuda.get_device_properties().multi_processor_count
     # FlashInfer splits into two tiles a processor, of up to 128 lines, and a graph always splits.
-    decode_lines = 16 if query_heads // kv_heads <= 16 else 64
-    lines = max((2 * processors // kv_heads + 1) * 128, graph_sequences * decode_lines)
+    group = query_heads // kv_heads
+    decode_lines = (graph_sequences + 1) * ((16 if group <= 16 else 64) + group)
+    lines = max((2 * processors // kv_heads + 1) * 128, decode_lines)
     return torch.zeros(query_heads * lines * (dim + 4) * 4, dtype=torch.uint8, device="cuda")
 
 

@@ -12,7 +12,6 @@ import socket
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import TypeAlias, TypeVar, assert_never
 
 import attrs
@@ -93,9 +92,7 @@ class Executor:
 
     async def _launch_jobs(self) -> None:
         async for job in self._queued:
-            download = await self._device.run(
-                partial(_guarded, partial(self._launch, job), job.step)
-            )
+            download = await _call(self._device, self._config, partial(self._launch, job), job.step)
             self._to_collect.send_nowait((job, download))
 
     def _launch(self, job: Job) -> Download:
@@ -123,7 +120,7 @@ class Executor:
     async def _collect_results(self) -> None:
         with PinnedThread("collector") as collector:
             async for job, download in self._launched:
-                result = await collector.run(partial(_guarded, download.wait, job.step))
+                result = await _call(collector, self._config, download.wait, job.step)
                 self._unfinished.popleft()
                 if job.wanted and isinstance(job.work, Step):
                     self._mailbox.send(Role.SCHEDULER, StepFinished(job.work.number, result))
@@ -150,29 +147,22 @@ class Executor:
                 )
 
 
-def _guarded(function: Callable[[], T], step: int | None = None) -> T:
+async def _call(
+    thread: PinnedThread, config: Config, function: Callable[[], T], step: int | None = None
+) -> T:
     try:
-        with torch.inference_mode():
-            return function()
+        return await thread.run(function)
     except StartError:
         raise
     except Exception as error:
-        kind, cause = diagnose(error)
+        kind, cause = diagnose(error, config.executor.gpu_id)
         report = describe(cause.with_traceback(error.__traceback__), kind)
         fenced = kind in STICKY_KINDS
         raise ActorFault(msgspec.structs.replace(report, step=step, fenced=fenced)) from error
 
 
-def prepare_environment(config: Config) -> None:
-    """Must precede the first use of CUDA, Triton and FlashInfer. The user's own settings win."""
-    if config.executor.device == "cuda":
-        kernels = Path(config.supervisor.state_dir, "kernels")
-        os.environ.setdefault("TRITON_CACHE_DIR", str(kernels / "triton"))
-        os.environ.setdefault("FLASHINFER_WORKSPACE_BASE", str(kernels / "flashinfer"))
-
-
 def _prepare(launch: Launch) -> Prepared:
-    prepare_environment(launch.config)
+    torch.set_grad_enabled(False)
     if launch.memory is not None:
         return Startup(launch.config).attach(launch.memory, *launch.descriptors)
     prepared = Startup(launch.config).load()
@@ -183,7 +173,7 @@ def _prepare(launch: Launch) -> Prepared:
 
 async def run(mailbox: Mailbox[ToExecutor], launch: Launch) -> None:
     with PinnedThread("device") as device:
-        prepared = await device.run(partial(_guarded, partial(_prepare, launch)))
+        prepared = await _call(device, launch.config, partial(_prepare, launch))
         gc.freeze()  # a full collection over torch's objects would stall a step for 100 ms
         mailbox.send(Role.SUPERVISOR, Ready(prepared.memory if launch.memory is None else None))
         await Executor(mailbox, launch.config, prepared, device).serve()

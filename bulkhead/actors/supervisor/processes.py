@@ -13,6 +13,7 @@ from typing import Protocol
 import msgspec
 import trio
 
+from bulkhead.actors.executor.environment import executor_environment
 from bulkhead.actors.supervisor.effects import Spawn
 from bulkhead.messages.base import Epoch, Role
 from bulkhead.messages.config import GatewayConfig, StartError
@@ -104,6 +105,7 @@ class Processes:
             process = self._running[order.epoch] = subprocess.Popen(
                 [sys.executable, "-P", "-m", MODULES[order.role], str(os.getpid())],
                 stdin=stdin,
+                env=executor_environment(order.config) if order.role is Role.STANDBY else None,
                 pass_fds=descriptors,
                 start_new_session=True,
             )

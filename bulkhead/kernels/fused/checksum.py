@@ -20,7 +20,7 @@ def _checksum(
         valid = (plane < PLANES) & (column < WIDTH)
         word = tl.load(words + (plane.to(tl.int64) * plane_slots + slot) * WIDTH + column, valid)
         sums += tl.where(valid, scramble(word ^ (plane * WIDTH + column) * GOLDEN), 0)
-    total = scramble(tl.sum(sums) ^ tl.load(tokens + index))
+    total = scramble(tl.sum(sums.to(tl.int64)).to(tl.int32) ^ tl.load(tokens + index))
     tl.store(out + index, scramble(total ^ tl.load(positions + index)))
 
 

@@ -1,0 +1,18 @@
+import functools
+
+import pytest
+
+from tests.executor.checkpoints import write_checkpoint
+
+
+@pytest.fixture(scope="session")
+def checkpoint(smollm, tmp_path_factory):
+    """The folder of a family's checkpoint, or SmolLM2's. Tests must not change it."""
+
+    @functools.cache
+    def folder(family):
+        if family == "smollm":
+            return smollm
+        return str(write_checkpoint(family, tmp_path_factory.mktemp(family), smollm))
+
+    return folder
