@@ -10,7 +10,7 @@ from bulkhead.actors.child import Actor
 from bulkhead.actors.mailbox import Mailbox
 from bulkhead.gateway.ledger import Ledger
 from bulkhead.gateway.routes import Routes
-from bulkhead.gateway.server import serve
+from bulkhead.gateway.server import Door, serve
 from bulkhead.messages.base import Role
 from bulkhead.messages.inboxes import ToGateway
 from bulkhead.messages.lifecycle import (
@@ -31,14 +31,15 @@ async def run(mailbox: Mailbox[ToGateway], launch: Launch) -> None:
     ledger = Ledger(launch.config, launch.epoch)
     routes = Routes(ledger, mailbox, launch)
     informed = trio.Event()
-    accepting = trio.CancelScope()
+    door = Door()
 
     async def listen() -> None:
         # A replacement must not answer "starting" to clients of a server that is ready.
         await informed.wait()
         # Only our duplicate is closed: the socket and its backlog outlive every gateway.
         with socket.socket(fileno=os.dup(launch.descriptors[0])) as listener:
-            await serve(listener, routes.handle, accepting)
+            await serve(listener, routes.handle, door)
+        mailbox.send(Role.SUPERVISOR, Drained())
 
     async def drain(patience_s: float) -> None:
         with trio.move_on_after(patience_s):
@@ -56,8 +57,7 @@ async def run(mailbox: Mailbox[ToGateway], launch: Launch) -> None:
                         routes.note_incidents(message.incidents)
                         continue
                     case MakeWay():
-                        accepting.cancel()
-                        nursery.start_soon(drain, math.inf)
+                        door.close()
                         continue
                     case ServerStatus():
                         informed.set()

@@ -18,6 +18,8 @@ HEAD_TIMEOUT_S = 75.0
 first and never send a request into a closing connection."""
 
 BODY_TIMEOUT_S = 120.0
+LAST_CALL_S = 0.5
+"""How long a connection that is to be closed still waits for a request that may be on its way."""
 
 
 class Exchange:
@@ -34,10 +36,17 @@ class Exchange:
         self._wire = wire
         self._parser = parser
         self._chunked = False
+        self._last = False
+        self._idling = trio.CancelScope()
 
     @property
     def congested(self) -> bool:
         return self._wire.congested
+
+    def make_last(self) -> None:
+        """Asks the client to send no more on this connection, unless the reply has begun."""
+        self._last = True
+        self._idling.deadline = trio.current_time() + LAST_CALL_S
 
     async def read(self) -> bool:
         """Reads the whole request. False if the client left or idled instead of sending one."""
@@ -59,7 +68,8 @@ class Exchange:
         return event
 
     async def _read_head(self) -> bool:
-        with trio.fail_after(HEAD_TIMEOUT_S):
+        head = None
+        with trio.fail_after(HEAD_TIMEOUT_S), self._idling:
             head = await self._next_event()
         if not isinstance(head, h11.Request):
             return False
@@ -99,9 +109,8 @@ class Exchange:
         if self.begun:  # too late for a status, but a cut connection is never taken for success
             self._wire.drop()
             return
-        unread = self._parser.their_state is not h11.DONE
-        closing = [("Connection", "close")] if unread else []
-        self.respond(error.body, error.status, [*error.headers, *closing])
+        self._last |= self._parser.their_state is not h11.DONE  # the rest will not be read
+        self.respond(error.body, error.status, error.headers)
 
     def begin_stream(self) -> None:
         self._chunked = self._parser.their_http_version != b"1.0"
@@ -122,6 +131,8 @@ class Exchange:
     def _head(self, status: int, headers: list[tuple[str, str]]) -> bytes:
         self.begun = True
         reason = HTTPStatus(status).phrase
+        if self._last:
+            headers = [*headers, ("Connection", "close")]
         return self._parser.send(h11.Response(status_code=status, headers=headers, reason=reason))
 
     def _end(self, data: bytes) -> None:

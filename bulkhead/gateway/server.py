@@ -5,9 +5,10 @@ import errno
 import logging
 import resource
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeAlias
 
+import attrs
 import h11
 import trio
 
@@ -27,22 +28,48 @@ ACCEPT_PAUSE_S = 0.1
 _BROKEN_LISTENER = {errno.EBADF, errno.EINVAL, errno.ENOTSOCK}
 
 
-async def serve(listener: socket.socket, handler: Handler, accepting: trio.CancelScope) -> None:
-    """Connections wait in the listener's backlog past the limit, or after `accepting`."""
+@attrs.define
+class Door:
+    """Closing it fails no request: whoever is inside is answered, and asked to connect anew."""
+
+    accepting: trio.CancelScope = attrs.field(factory=trio.CancelScope)
+    _inside: set[Exchange] = attrs.field(factory=set)
+
+    def close(self) -> None:
+        self.accepting.cancel()
+        for exchange in self._inside:
+            exchange.make_last()
+
+    @contextlib.contextmanager
+    def admit(self, exchange: Exchange) -> Iterator[Exchange]:
+        if self.accepting.cancel_called:
+            exchange.make_last()
+        self._inside.add(exchange)
+        try:
+            yield exchange
+        finally:
+            self._inside.remove(exchange)
+
+
+async def serve(listener: socket.socket, handler: Handler, door: Door) -> None:
+    """Returns when the door is closed and the last client has left.
+
+    Connections wait in the listener's backlog from its closing on, and past the limit.
+    """
     listener.setblocking(False)
     vacancies = trio.Semaphore(_claim_descriptors())
 
     async def attend(sock: socket.socket) -> None:
         try:
             with sock:
-                await converse(sock, handler)
+                await converse(sock, handler, door)
         except Exception:
             logger.exception("a connection failed")
         finally:
             vacancies.release()
 
     async with trio.open_nursery() as nursery:
-        with accepting:
+        with door.accepting:
             while True:
                 await vacancies.acquire()
                 nursery.start_soon(attend, await _accept(listener))
@@ -69,13 +96,16 @@ async def _accept(listener: socket.socket) -> socket.socket:
             await trio.sleep(ACCEPT_PAUSE_S)
 
 
-async def converse(sock: socket.socket, handler: Handler) -> None:
+async def converse(sock: socket.socket, handler: Handler, door: Door) -> None:
     with contextlib.suppress(OSError):  # it may have been reset already
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     wire = Wire(sock)
     parser = h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_HEAD_BYTES)
     with wire.scope:
-        while await _answer(Exchange(wire, parser), handler):
+        while True:
+            with door.admit(Exchange(wire, parser)) as exchange:
+                if not await _answer(exchange, handler):
+                    return
             if parser.our_state is not h11.DONE or parser.their_state is not h11.DONE:
                 await wire.linger()
                 return

@@ -84,7 +84,7 @@ class Caller:
 @attrs.define
 class Rig:
     stage: Stage
-    port: int
+    listener: socket.socket
     _cleanup: AsyncExitStack
     tokenizer: Peer = attrs.field(init=False)
     scheduler: Peer = attrs.field(init=False)
@@ -92,6 +92,10 @@ class Rig:
     @property
     def supervisor(self):
         return self.stage.supervisor
+
+    @property
+    def port(self):
+        return self.listener.getsockname()[1]
 
     async def connect(self):
         stream = await trio.open_tcp_stream("127.0.0.1", self.port)
@@ -144,7 +148,7 @@ async def gateway(state="ready", **sections):
             run_actor(GATEWAY, make_config(**sections), descriptors=(listener.fileno(),)) as stage,
             AsyncExitStack() as cleanup,
         ):
-            rig = Rig(stage, listener.getsockname()[1], cleanup)
+            rig = Rig(stage, listener, cleanup)
             await stage.supervisor.expect(Ready)
             rig.scheduler = stage.add_peer(Role.SCHEDULER)
             rig.tokenizer = stage.add_peer(Role.TOKENIZER)

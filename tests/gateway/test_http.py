@@ -96,7 +96,7 @@ async def test_silent_clients_time_out(autojump_clock, sent, waited_s, reply):
     with theirs:
         theirs.sendall(sent)
         with ours:
-            await server.converse(ours, handler=None)
+            await server.converse(ours, handler=None, door=server.Door())
         assert (trio.current_time(), theirs.recv(12)) == (waited_s, reply)
 
 
@@ -107,7 +107,7 @@ async def test_a_client_that_takes_nothing_is_dropped_in_time(autojump_clock):
     ours, theirs = socket.socketpair()
     with ours, theirs:
         theirs.sendall(LAST_HEALTH)
-        await server.converse(ours, answer_at_length)
+        await server.converse(ours, answer_at_length, server.Door())
     assert trio.current_time() == wire.WRITE_TIMEOUT_S
 
 
@@ -166,9 +166,9 @@ def small_buffers(monkeypatch):
     """Makes the kernel refuse bytes early, whatever this machine's defaults are."""
     converse = server.converse
 
-    async def converse_narrowly(sock, handler):
+    async def converse_narrowly(sock, *rest):
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 64 * 1024)
-        await converse(sock, handler)
+        await converse(sock, *rest)
 
     monkeypatch.setattr(server, "converse", converse_narrowly)
 

@@ -177,6 +177,8 @@ async def test_status_joins_the_supervisors_news_with_the_schedulers():
         "requests": {"running": 2, "waiting": 4},
         "pages": {"total": 10, "free": 5, "cached": 1, "in_use": 4},
         "degraded": ["cuda_graphs"],
+        "standbys": 1,
+        "fault_injection": False,
     }
 
 
