@@ -51,12 +51,12 @@ class Reply:
     times: list[float] = attrs.field(factory=list)
     """Of each event with text, and of the finishing one if no other had any."""
     pieces: list[str] = attrs.field(factory=list)
-    event_times: list[float] = attrs.field(factory=list)
-    """Of every choice's event, text or none. Bulkhead sends one for each token; others may not."""
     finish_reason: str | None = None
     prompt_tokens: int | None = None
     output_tokens: int | None = None
     error: str | None = None
+    event_times: list[float] = attrs.field(factory=list)
+    """Of every choice's event, text or none. Bulkhead sends one for each token; others may not."""
 
     @property
     def text(self) -> str:

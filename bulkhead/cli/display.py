@@ -5,6 +5,10 @@ from collections.abc import Sequence
 
 import msgspec
 
+from bulkhead.cli.options import switch
+
+JSON = switch("--json", "Print JSON instead of text.")
+
 
 def safe(text: str) -> str:
     """Spells out what a terminal would obey. Errors and request ids can quote a client."""

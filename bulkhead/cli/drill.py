@@ -9,7 +9,7 @@ from typing import get_args
 import trio
 
 from bulkhead.cli import values
-from bulkhead.cli.display import as_json, columns, safe
+from bulkhead.cli.display import JSON, as_json, columns, safe
 from bulkhead.cli.options import add_groups, choice, switch, value
 from bulkhead.cli.remote import ADDRESS, Remote, Status
 from bulkhead.cli.trial import SIGNALS, Outcome, Plan, Trial
@@ -53,7 +53,7 @@ GROUPS = {
                "Run each load again undisturbed, and require the same text. That holds in "
                "float32; in 16 bits near-ties may flip."),
     ],
-    "Report": [switch("--json", "Print JSON instead of a table.")],
+    "Report": [JSON],
 }
 # fmt: on
 

@@ -11,10 +11,15 @@ import sys
 from collections.abc import Sequence
 
 from bulkhead import __version__
+from bulkhead.cli.display import safe
 from bulkhead.messages.config import StartError
 
 COMMANDS = {
     "serve": "serve a model over HTTP",
+    "status": "show a server's state, load and actors",
+    "incidents": "list a server's faults, or show one in full",
+    "restart": "replace one actor of a server, without losing a request",
+    "stop": "let a server finish its requests, and wait for it to exit",
     "bench": "measure any OpenAI-compatible server",
     "drill": "inject faults into a server under load, and check every stream",
 }
@@ -37,7 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(arguments.run(arguments))
     except StartError as error:
-        print(f"bulkhead {arguments.command}: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        cause = safe(" ".join(str(error).splitlines()))
+        print(f"bulkhead {arguments.command}: {cause}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

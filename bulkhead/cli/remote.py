@@ -70,7 +70,8 @@ class Status(msgspec.Struct, frozen=True):
     def within_reach(self) -> bool:
         """The server is this user's, on this machine, so its process ids mean something here."""
         # A container may share the directory and still number its processes differently.
-        supervisor, gateway = (self.of(role)[0].pid for role in (Role.SUPERVISOR, Role.GATEWAY))
+        pids = {actor.role: actor.pid for actor in self.actors}
+        supervisor, gateway = pids.get(Role.SUPERVISOR), pids.get(Role.GATEWAY)
         try:
             command = Path(f"/proc/{gateway}/cmdline").read_bytes()
         except OSError:

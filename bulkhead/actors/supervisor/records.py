@@ -31,6 +31,14 @@ def incident_folder(state_dir: str) -> Path:
     return Path(state_dir, "incidents")
 
 
+def incident_paths(state_dir: str) -> list[Path]:
+    """Oldest first. Raises `OSError`, so that a wrong folder is not taken for a clean record."""
+    folder = incident_folder(state_dir)
+    if folder not in Path(state_dir).iterdir():
+        return []
+    return sorted(path for path in folder.iterdir() if path.suffix == ".json")
+
+
 def store_incident(state_dir: str, incident: Incident) -> None:
     _store(incident_folder(state_dir) / f"{incident.id}.json", incident, "*.json", MAX_INCIDENTS)
 
@@ -45,7 +53,7 @@ def read(path: Path, kind: type[R]) -> R:
         if (version := msgspec.json.decode(text, type=_Versioned).version) != VERSION:
             raise UnreadableRecord(f"{path} has format {version}; this Bulkhead reads {VERSION}")
         return msgspec.json.decode(text, type=kind)
-    except (OSError, ValueError, msgspec.DecodeError) as error:
+    except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
         raise UnreadableRecord(f"cannot read {path}: {error}") from error
 
 
