@@ -22,6 +22,7 @@ COMMANDS = {
     "stop": "let a server finish its requests, and wait for it to exit",
     "bench": "measure any OpenAI-compatible server",
     "drill": "inject faults into a server under load, and check every stream",
+    "replay": "run a crash dump's steps again, to name the layer and kernel that fault",
 }
 
 

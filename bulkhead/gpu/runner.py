@@ -34,7 +34,7 @@ class Runner:
         self.pool = pool
         self._config, self._kernels, self._device = config, kernels, pool.words.device
         self._rows = Rows(config.limits, config.model.vocab_size, self._device)
-        self._backend = make_backend(config, self._rows)
+        self.backend = make_backend(config, self._rows)
         self._graphs = Graphs()
         self._row_buffer = pool.checksums.new_zeros(config.limits.rows)
         self._offset_buffer = pool.checksums.new_zeros(config.limits.rows + 1)
@@ -95,7 +95,7 @@ class Runner:
         overwrite(self._row_buffer, batch.rows.astype(np.int32))
         overwrite(self._offset_buffer[1:], batch.counts.cumsum(dtype=np.int32))
         sequences, kernels, pool = self._sequences(batch), self._kernels, self.pool
-        attend = self._backend.plan(batch, sequences, for_graph=for_graph)
+        attend = self.backend.plan(batch, sequences, for_graph=for_graph)
 
         def forward() -> Tensor:
             ids, positions, slots = kernels.locate(self._rows.tables, sequences)

@@ -43,7 +43,7 @@ class Startup:
         self._device = torch.device(config.executor.device)
         self._shape = PoolShape(config.model, config.limits, getattr(torch, config.executor.dtype))
         self._region = region_type(self._device)
-        self._kernels = kernels or _kernels_for(self._device)
+        self._kernels = kernels or kernels_for(self._device)
         if self._device.type == "cuda":
             torch.cuda.set_device(config.executor.gpu_id)
             self._free_at_start, _ = torch.cuda.mem_get_info()
@@ -134,7 +134,7 @@ class Startup:
             torch.cuda.empty_cache()
 
 
-def _kernels_for(device: torch.device) -> Kernels:
+def kernels_for(device: torch.device) -> Kernels:
     if device.type == "cpu":
         return Kernels()
     from bulkhead.kernels.fused.bundle import FusedKernels

@@ -168,3 +168,13 @@ class CrashDump(msgspec.Struct, frozen=True, kw_only=True):
     steps: list[LostStep]
     poison_tokens: tuple[int, ...] = ()
     """Injected, and so injected again by a replay."""
+
+
+class ReplayPoint(msgspec.Struct, frozen=True):
+    """Where a replay is and, once it has faulted there, how."""
+
+    step: int | None = None
+    layer: str = ""
+    kernel: str = ""
+    kind: FaultKind | None = None
+    error: str = ""

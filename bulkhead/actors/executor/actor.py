@@ -6,6 +6,7 @@ The first error of any kind ends the process: its successor starts from a clean 
 """
 
 import gc
+import logging
 import math
 import os
 import socket
@@ -34,6 +35,8 @@ from bulkhead.messages.faults import Faulted, FaultKind, Inject
 from bulkhead.messages.inboxes import ToExecutor
 from bulkhead.messages.lifecycle import Launch, PeerDown, PeerUp, Promote, Ready
 from bulkhead.messages.steps import Step, StepFinished, Verified, Verify
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Work: TypeAlias = Promote | Verify | Step | Inject
@@ -93,6 +96,7 @@ class Executor:
     async def _launch_jobs(self) -> None:
         async for job in self._queued:
             download = await _call(self._device, self._config, partial(self._launch, job), job.step)
+            log.debug("launched %s %s", type(job.work).__name__, job.step or "")
             self._to_collect.send_nowait((job, download))
 
     def _launch(self, job: Job) -> Download:
@@ -121,6 +125,7 @@ class Executor:
         with PinnedThread("collector") as collector:
             async for job, download in self._launched:
                 result = await _call(collector, self._config, download.wait, job.step)
+                log.debug("finished %s %s", type(job.work).__name__, job.step or "")
                 self._unfinished.popleft()
                 if job.wanted and isinstance(job.work, Step):
                     self._mailbox.send(Role.SCHEDULER, StepFinished(job.work.number, result))

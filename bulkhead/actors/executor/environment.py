@@ -1,0 +1,18 @@
+"""Settings that torch, Triton and FlashInfer take only from the environment, as they load."""
+
+import os
+from pathlib import Path
+
+from bulkhead.messages.config import Config
+
+
+def executor_environment(config: Config) -> dict[str, str]:
+    """Ours, under whatever the user has set."""
+    kernels = Path(config.supervisor.state_dir, "kernels")
+    return {
+        "TRITON_CACHE_DIR": str(kernels / "triton"),
+        "FLASHINFER_WORKSPACE_BASE": str(kernels / "flashinfer"),
+        # Steps of ever-changing size would otherwise fragment memory far past the measured peak.
+        "PYTORCH_ALLOC_CONF": "expandable_segments:True",
+        **os.environ,
+    }

@@ -1,0 +1,89 @@
+"""`bulkhead replay`."""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from bulkhead.actors.executor.environment import executor_environment
+from bulkhead.actors.supervisor import records
+from bulkhead.actors.supervisor.causes import fault_of_exit
+from bulkhead.cli.display import JSON, as_json, columns
+from bulkhead.cli.options import add_groups, value
+from bulkhead.messages.config import Rung, StartError
+from bulkhead.messages.faults import CrashDump, ReplayPoint
+
+# fmt: off
+GROUPS = {
+    "Replay": [
+        value("dump FILE", Path, None, "A crash dump, as an incident names it."),
+        value("--model-path DIR", Path, None,
+              "The checkpoint's folder, if it is not where the server had it."),
+    ],
+    "Report": [JSON],
+}
+# fmt: on
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "It loads the model again, so the device must have room for that."
+    add_groups(parser, GROUPS)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    try:
+        dump = records.read(arguments.dump, CrashDump)
+    except records.UnreadableRecord as error:
+        raise StartError(str(error)) from None
+    point = _locate(_for_replay(dump, arguments.model_path))
+    if arguments.json:
+        print(as_json(point))
+    elif point.kind is None:
+        print(
+            f"The steps of incident {dump.incident} ran without a fault. It came from outside "
+            "them, or needs what a replay leaves out: CUDA graphs, overlap, the pool's layout."
+        )
+    else:
+        print(columns([(name, held or None) for name, held in msgspec.to_builtins(point).items()]))
+    return 0
+
+
+def _for_replay(dump: CrashDump, folder: Path | None) -> CrashDump:
+    config = dump.config
+    # No more KV than the steps use, so that it may fit beside a server.
+    limits = config.limits
+    pages = max(
+        (sum(limits.pages_for(r.computed + r.count) for r in step.requests) for step in dump.steps),
+        default=1,
+    )
+    executor = replace(
+        config.executor, memory_fraction=None, max_total_tokens=pages * limits.page_size
+    )
+    config = replace(
+        config,
+        model=replace(config.model, folder=str(folder or config.model.folder)),
+        executor=executor.without(Rung.CUDA_GRAPHS),
+        supervisor=replace(config.supervisor, standbys=0),
+    )
+    return replace(dump, config=config)
+
+
+def _locate(dump: CrashDump) -> ReplayPoint:
+    finished = subprocess.run(
+        [sys.executable, "-P", "-m", "bulkhead.gpu.replay"],
+        input=msgspec.json.encode(dump),
+        stdout=subprocess.PIPE,
+        env=executor_environment(dump.config) | {"CUDA_LAUNCH_BLOCKING": "1"},
+    )
+    # Device asserts print here too.
+    points = [line for line in finished.stdout.splitlines() if line.startswith(b'{"step"')]
+    if not points:
+        raise StartError("the model did not load")
+    point = msgspec.json.decode(points[-1], type=ReplayPoint)
+    if point.kind is None and point.step is not None:  # the fault ended the process
+        fault = fault_of_exit(finished.returncode)
+        return replace(point, kind=fault.kind, error=fault.error)
+    return point

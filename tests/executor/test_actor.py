@@ -1,0 +1,142 @@
+"""The executor against a scripted supervisor and scheduler."""
+
+import os
+import socket
+import subprocess
+import sys
+from contextlib import asynccontextmanager
+
+import pytest
+
+from bulkhead.actors.executor.actor import EXECUTOR
+from bulkhead.messages.base import Role, pack, unpack
+from bulkhead.messages.faults import Faulted, FaultKind, Inject
+from bulkhead.messages.lifecycle import PeerUp, Promote, Ready, StartRefused
+from bulkhead.messages.requests import Sampling
+from bulkhead.messages.steps import NOT_FINITE, Admission, Step, StepFinished, Verified, Verify
+from bulkhead.testing import make_config, run_actor
+
+PROMPT = [10, 11, 12, 13, 14, 15]
+PAGES = [7, 3, 5]
+ON_GPU = {"device": "cuda", "dtype": "bfloat16", "attention_backend": "triton", "graph_rows": 2}
+
+
+def first_step(tokens=PROMPT, computed=0, number=1):
+    admission = Admission(2, pack(tokens), len(PROMPT), computed, pack(PAGES), Sampling(9))
+    return Step(number, [admission], b"", pack([2]), pack([len(tokens) - computed]))
+
+
+def decode(number):
+    return Step(number, [], b"", pack([2]), pack([1]))
+
+
+async def tokens_of(scheduler, *steps):
+    scheduler.send(*steps)
+    results = [await scheduler.expect(StepFinished) for _ in steps]
+    assert [result.number for result in results] == [step.number for step in steps]
+    return [token for result in results for token in unpack(result.tokens)]
+
+
+@asynccontextmanager
+async def promoted(config=None, held=None):
+    """Yields the stage, the scheduler, and the held memory as `held` takes it."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        options = held or {"descriptors": (os.dup(theirs.fileno()),)}
+        async with run_actor(EXECUTOR, config or make_config(), **options) as stage:
+            memory = (await stage.supervisor.expect(Ready)).memory
+            if held is None:
+                held = {"descriptors": tuple(socket.recv_fds(ours, 1, 2)[1]), "memory": memory}
+            stage.supervisor.send(Promote())
+            yield stage, stage.add_peer(Role.SCHEDULER), held
+
+
+@pytest.mark.parametrize("executor", [{}, pytest.param(ON_GPU, marks=pytest.mark.gpu)])
+async def test_a_successor_verifies_the_kv_and_goes_on_from_it(executor):
+    config = make_config(executor=executor)
+    async with promoted(config) as (_, scheduler, held):
+        expected = await tokens_of(scheduler, first_step(), *map(decode, range(2, 6)))
+    assert len(set(expected)) > 1
+    async with promoted(config, held) as (_, scheduler, _):
+        known = PROMPT + expected[:1]
+        scheduler.send(Verify(pack(PAGES[:2]), pack([0, 4]), pack([*known, -1])))
+        assert (await scheduler.expect(Verified)).bad_pages == b""
+        resumed = first_step(known + expected[1:2], computed=7)
+        assert await tokens_of(scheduler, resumed, decode(2), decode(3)) == expected[2:]
+
+
+async def test_a_page_fails_on_other_bytes_tokens_or_positions():
+    async with promoted() as (_, scheduler, held):
+        await tokens_of(scheduler, first_step())
+
+        async def bad_pages(pages=(7, 3), positions=(0, 4), tokens=(*PROMPT, -1, -1)):
+            scheduler.send(Verify(pack(pages), pack(positions), pack(tokens)))
+            return list(unpack((await scheduler.expect(Verified)).bad_pages))
+
+        assert await bad_pages() == []
+        assert await bad_pages(tokens=[10, 11, 12, 99, 14, 15, -1, -1]) == [7]
+        assert await bad_pages(tokens=[*PROMPT, 0, -1]) == [3]
+        assert await bad_pages(positions=[0, 8]) == [3]
+        assert await bad_pages(pages=[8, 3]) == [8]
+        model, slot = make_config().model, 3 * 4 + 1
+        os.pwrite(held["descriptors"][1], b"ab", slot * model.kv_heads * model.head_dim * 4)
+        assert await bad_pages() == [3]
+
+
+async def test_a_new_scheduler_hears_nothing_of_the_old_ones_steps():
+    async with promoted() as (stage, old, _):
+        old.send(first_step(), decode(2), decode(3))
+        await old.expect(StepFinished)
+        stage.retire(old)
+        new = stage.add_peer(Role.SCHEDULER)
+        new.send(Verify(b"", b"", b""))
+        await new.expect(Verified)
+        assert new.unread == []
+
+
+async def test_a_bad_step_is_reported_and_never_launched():
+    async with promoted() as (stage, scheduler, _):
+        scheduler.send(first_step([10, 512], number=41))
+        fault = await stage.supervisor.expect(Faulted)
+    assert (fault.kind, fault.step, fault.fenced) == (FaultKind.BAD_BATCH, 41, False)
+    assert fault.error == "BadBatch: token 512 is outside [0, 512)"
+
+
+@pytest.mark.parametrize("kind", ["out_of_memory", "exception", "hang"])
+async def test_a_fault_is_reported_by_its_kind(kind):
+    async with promoted(make_config(supervisor={"watchdog_timeout_s": 1})) as (stage, _, _):
+        stage.supervisor.send(Inject(kind))
+        fault = await stage.supervisor.expect(Faulted)
+    assert fault.kind == kind
+    assert "injection.py" in fault.traceback
+
+
+async def test_logits_that_are_not_finite_give_no_token():
+    async with promoted() as (stage, scheduler, _):
+        late = stage.add_peer(Role.SCHEDULER, introduce=False)
+        stage.retire(scheduler)
+        # Its steps are held until it is introduced, which puts them behind the injection.
+        stage.supervisor.send(Inject("nan"), PeerUp(Role.SCHEDULER, late.epoch))
+        spoilt, sound = await tokens_of(late, first_step(), decode(2))
+    assert spoilt == NOT_FINITE != sound
+
+
+async def test_a_folder_without_weights_is_refused(tmp_path):
+    config = make_config(model={"folder": str(tmp_path)}, executor={"dummy_weights": False})
+    async with run_actor(EXECUTOR, config) as stage:
+        assert "has no .safetensors file" in (await stage.supervisor.expect(StartRefused)).reason
+
+
+@pytest.mark.parametrize("region", ["weights", "pool"])
+def test_a_standby_cannot_write_to_held_memory(region):
+    program = f"""
+import resource
+from bulkhead.gpu.startup import Startup
+from bulkhead.testing import make_config
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+data = Startup(make_config()).load().{region}.data
+print(int(data[0]) >= 0, flush=True)
+data[0] = 1
+"""
+    finished = subprocess.run([sys.executable, "-c", program], stdout=subprocess.PIPE)
+    assert (finished.stdout, finished.returncode) == (b"True\n", -11)

@@ -1,0 +1,94 @@
+"""The host's check of a step."""
+
+import pytest
+import torch
+
+from bulkhead.gpu.graphs import graph_sizes
+from bulkhead.gpu.rows import BadBatch, Rows
+from bulkhead.kernels.reference.rows import locate
+from bulkhead.kernels.tables import Sequences
+from bulkhead.messages.base import pack
+from bulkhead.messages.config import Limits
+from bulkhead.messages.requests import Sampling
+from bulkhead.messages.steps import Admission, Step
+
+LIMITS = Limits(context_tokens=12, page_size=4, rows=3, prefill_tokens=8, steps_in_flight=2)
+VOCABULARY, POOL_PAGES = 100, 10
+
+
+def admit(row=0, tokens=(5,) * 6, computed=0, pages=(1, 2)):
+    return Admission(row, pack(tokens), len(tokens), computed, pack(pages), Sampling(4))
+
+
+def step(*admissions, rows=(0,), counts=(6,), edits=()):
+    return Step(1, list(admissions), pack(edits), pack(rows), pack(counts))
+
+
+def decode(**options):
+    return step(counts=[1], **options)
+
+
+BAD = {
+    "token 100 is outside": [step(admit(tokens=[100] * 6))],
+    "token -1 is outside": [step(admit(tokens=[-1] * 6))],
+    "page 10 is outside": [step(admit(pages=[1, 10]))],
+    "page 0 is outside": [step(admit(pages=[0, 1]))],
+    "page -1 is outside": [step(admit(), edits=[0, 2, -1])],
+    "page index 3 is outside": [step(admit(pages=[1, 2, 3, 4]))],
+    "has a hole": [step(admit(pages=[1]), counts=[4], edits=[0, 2, 5])],
+    "row 3 is outside": [step(admit(row=3), rows=[3])],
+    "row -1 is outside": [step(admit(), rows=[-1])],
+    "count 0 is outside": [step(admit(), counts=[0])],
+    "no rows": [step(rows=[], counts=[])],
+    "in a step twice": [step(admit(), rows=[0, 0], counts=[1, 1])],
+    "too many tokens": [step(admit(), admit(1, pages=[3, 4]), rows=[0, 1], counts=[6, 6])],
+    "longer than the context": [step(admit(tokens=[5] * 13))],
+    "nothing to compute": [step(admit(computed=6))],
+    "tokens that it does not have": [step(admit(), counts=[7])],
+    "outgrows its pages": [step(admit()), decode(), decode(), decode()],
+    "written twice": [
+        step(admit(), admit(1, pages=[3, 2], computed=5), rows=[0, 1], counts=[6, 1])
+    ],
+    "length 13 is outside": [step(admit(tokens=[5] * 12, computed=6, pages=[1, 2, 3])), decode()],
+}
+
+
+def make_rows():
+    return Rows(LIMITS, VOCABULARY, torch.device("cpu"))
+
+
+@pytest.mark.parametrize("problem", BAD)
+def test_a_bad_step_is_refused(problem):
+    rows = make_rows()
+    *good, bad = BAD[problem]
+    for each in good:
+        rows.apply(each, POOL_PAGES)
+    with pytest.raises(BadBatch, match=problem):
+        rows.apply(bad, POOL_PAGES)
+
+
+def test_a_row_that_was_never_admitted_is_refused():
+    with pytest.raises(BadBatch, match="outgrows its pages"):
+        make_rows().apply(decode(), POOL_PAGES)
+
+
+def test_a_reused_row_does_not_keep_its_old_pages():
+    rows = make_rows()
+    rows.apply(step(admit(pages=[1, 2, 3])), POOL_PAGES)
+    with pytest.raises(BadBatch, match="outgrows its pages"):
+        rows.apply(step(admit(pages=[4])), POOL_PAGES)
+
+
+def test_padding_is_token_0_at_position_0_of_the_reserved_page():
+    rows = make_rows()
+    batch = rows.apply(step(admit(2, computed=5, pages=[7, 9]), rows=[2], counts=[1]), POOL_PAGES)
+    padded = rows.padded(batch, 3)
+    assert padded.length_upper_bounds.tolist() == [6, 1, 1]
+    sequences = Sequences(torch.from_numpy(padded.rows), torch.arange(4).int(), 3, 1)
+    ids, positions, slots = (each.tolist() for each in locate(rows.tables, sequences))
+    assert (ids, positions, slots) == ([5, 0, 0], [5, 0, 0], [9 * 4 + 1, 0, 0])
+
+
+@pytest.mark.parametrize(("largest", "sizes"), [(0, []), (1, [1]), (9, [1, 2, 4, 8, 9])])
+def test_graph_sizes(largest, sizes):
+    assert graph_sizes(largest) == sizes

@@ -1,0 +1,71 @@
+import pytest
+import torch
+
+from bulkhead.gpu.pool import PoolShape
+from bulkhead.gpu.sizing import SLACK_BYTES, GpuMemory, cpu_pool_tokens, gpu_pool_tokens
+from bulkhead.gpu.warmup import largest_batch
+from bulkhead.messages.config import StartError
+from bulkhead.testing import make_config
+
+GIB = 2**30
+H100 = GpuMemory(total=80 * GIB, free=62 * GIB, weights=15 * GIB, executor_peak=3 * GIB)
+
+
+def eight_billion(standbys=1, **executor):
+    config = make_config(
+        model={"layers": 36, "kv_heads": 8, "head_dim": 128},
+        limits={"page_size": 16, "context_tokens": 40960},
+        executor={"max_total_tokens": None} | executor,
+        supervisor={"standbys": standbys},
+    )
+    return config, PoolShape(config.model, config.limits, torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("settings", "room"),
+    [
+        ({}, 59 * GIB - SLACK_BYTES),
+        ({"standbys": 0}, 62 * GIB - SLACK_BYTES),
+        ({"memory_fraction": 0.5}, 25 * GIB),
+        ({"memory_fraction": 0.9}, 57 * GIB),
+    ],
+)
+def test_the_pool_fills_its_room_to_the_page(settings, room):
+    config, shape = eight_billion(**settings)
+    tokens = gpu_pool_tokens(config, shape, H100)
+    assert shape.bytes_for(tokens) <= room < shape.bytes_for(tokens + 16)
+
+
+def test_a_cap_is_kept_exactly_and_makes_a_large_fraction_harmless():
+    assert (
+        gpu_pool_tokens(*eight_billion(max_total_tokens=1001, memory_fraction=0.99), H100) == 1001
+    )
+
+
+@pytest.mark.parametrize("fraction", [0.95, 0.1])
+def test_a_fraction_that_cannot_serve_is_refused_with_the_numbers(fraction):
+    numbers = r"80.00 GiB.*15.00 GiB.*3.00 GiB in each of 2.*58.50 GiB.*above 0.188 and below 0.919"
+    with pytest.raises(StartError, match=numbers):
+        gpu_pool_tokens(*eight_billion(memory_fraction=fraction), H100)
+
+
+def test_too_many_standbys_are_refused():
+    with pytest.raises(StartError, match="no memory is left for KV"):
+        gpu_pool_tokens(*eight_billion(standbys=21), H100)
+
+
+def test_the_cpu_pool_holds_the_context_if_memory_allows():
+    config, shape = eight_billion()
+    assert cpu_pool_tokens(config, shape, 15 * GIB, 64 * GIB) == 40960
+    assert cpu_pool_tokens(config, shape, 15 * GIB, 17 * GIB) == shape.tokens_in(GIB)
+    with pytest.raises(StartError, match=r"1000000 tokens \(137.3. GiB\).*has 64.00 GiB"):
+        cpu_pool_tokens(*eight_billion(max_total_tokens=10**6), 15 * GIB, 64 * GIB)
+
+
+@pytest.mark.parametrize(
+    ("rows", "prefill_tokens", "counts"),
+    [(4, 100, [1, 1, 1, 100]), (4, 600, [1, 256, 256, 88]), (2, 600, [256, 256])],
+)
+def test_the_batch_that_is_measured_fills_the_rows_and_the_budget(rows, prefill_tokens, counts):
+    config = make_config(limits={"rows": rows, "prefill_tokens": prefill_tokens})
+    assert largest_batch(config.limits) == counts
