@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Awaitable, Callable
 from types import UnionType
@@ -22,6 +23,7 @@ from bulkhead.messages.faults import Faulted, FaultKind
 from bulkhead.messages.lifecycle import Heartbeat, Launch, StartRefused
 
 HEARTBEAT_INTERVAL_S = 0.5
+AWAIT_KILL_S = 10.0
 PR_SET_PDEATHSIG = 1
 
 
@@ -55,9 +57,11 @@ class Actor(Generic[M]):
         _die_with_parent(int(sys.argv[1]))
         launch = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Launch)
         configure_logging(self.role, launch.config.log_level)
-        with Port[M](launch.directory, launch.epoch, self.accepts) as port:
-            trio.run(self.live, port, launch)
-        # No orderly exit: a thread may be stuck in a hung step, or the CUDA context be dead.
+        port = Port[M](launch.directory, launch.epoch, self.accepts)
+        trio.run(self.live, port, launch)
+        # The supervisor ends this process when it suits the takeover. An exit of our own could
+        # overtake the report, and an orderly one may hang on a stuck thread or a dead context.
+        time.sleep(AWAIT_KILL_S)
         os._exit(1)
 
 

@@ -20,12 +20,11 @@ from bulkhead.actors.supervisor.liveness import Liveness
 from bulkhead.actors.supervisor.processes import Host, Processes, listen, private_directory
 from bulkhead.messages.base import OPERATOR_EPOCH, SUPERVISOR_EPOCH, Epoch
 from bulkhead.messages.config import Config, StartError
+from bulkhead.messages.faults import Faulted, FaultKind
 from bulkhead.messages.inboxes import ToSupervisor
 from bulkhead.messages.lifecycle import Stop
 
 TICK_S = 0.25
-LAST_WORDS_S = 0.05
-"""A child's own report says more than its exit status, but travels by a slower road."""
 
 
 class Shell:
@@ -62,15 +61,10 @@ class Shell:
             case Send(to, message):
                 if to in self._core.crew.children:
                     self._port.send(to, message)
-            case Spawn(epoch=epoch):
-                pid = self._core.crew.children[epoch].pid = self._host.spawn(effect)
-                if pid is not None:
-                    self._liveness[epoch] = Liveness(
-                        pid, self._config.supervisor.watchdog_timeout_s
-                    )
-                self._nursery.start_soon(self._reap, epoch)
-            case Kill(epoch):
-                self._host.kill(epoch)
+            case Spawn():
+                self._spawn(effect)
+            case Kill(epoch, after_s):
+                self._nursery.start_soon(self._kill, epoch, after_s)
             case Store(incident):
                 state_dir = self._config.supervisor.state_dir
                 self._to_write.send_nowait(partial(records.store_incident, state_dir, incident))
@@ -82,10 +76,26 @@ class Shell:
             case _:
                 assert_never(effect)
 
+    async def _kill(self, epoch: Epoch, after_s: float) -> None:
+        await trio.sleep(after_s)
+        if epoch in self._core.crew.children:
+            self._host.kill(epoch)
+
+    def _spawn(self, order: Spawn) -> None:
+        epoch = order.epoch
+        try:
+            pid = self._core.crew.children[epoch].pid = self._host.spawn(order)
+        except OSError as error:  # out of processes, memory or descriptors, perhaps not for long
+            now = trio.current_time()
+            self._core.receive(epoch, Faulted(FaultKind.CRASH, f"cannot be started: {error}"), now)
+            self._core.exited(epoch, 1, now)
+            return
+        if pid is not None:
+            self._liveness[epoch] = Liveness(pid, self._config.supervisor.watchdog_timeout_s)
+        self._nursery.start_soon(self._reap, epoch)
+
     async def _reap(self, epoch: Epoch) -> None:
         status = await self._host.wait(epoch)
-        if status > 0 and self._core.crew.children[epoch].state is not State.STOPPING:
-            await trio.sleep(LAST_WORDS_S)
         self._liveness.pop(epoch, None)
         self._core.exited(epoch, status, trio.current_time())
         self._port.forget(epoch, unlink=True)

@@ -20,6 +20,9 @@ PEERS = {
     Role.STANDBY: (),
 }
 
+TAKEOVER_HEAD_START_S = 0.5
+"""Tearing down a CUDA context holds up the driver, so a harmless one waits out the takeover."""
+
 
 class State(enum.Enum):
     STARTING = "starting"
@@ -35,10 +38,14 @@ class Child:
     epoch: Epoch
     config: Config
     born: float
+    makes_memory: bool = False
+    """It loads the weights from disk, instead of mapping what is held."""
     state: State = State.STARTING
     pid: int | None = None
     fenced: bool = False
     """Known to write nothing more, though it has not exited."""
+    outlived_a_scheduler: bool = False
+    """It may have run steps that the present scheduler knows nothing of."""
 
 
 class Crew:
@@ -46,8 +53,8 @@ class Crew:
         self.children: dict[Epoch, Child] = {}
         self.restarts: Counter[Role] = Counter()
         self.memory: HeldMemory | None = None
+        self.last_epoch = SUPERVISOR_EPOCH
         self._effects = effects
-        self._epochs = itertools.count(SUPERVISOR_EPOCH + 1)
 
     def all(self, role: Role, *states: State) -> list[Child]:
         """In any state, if none is given."""
@@ -57,13 +64,21 @@ class Crew:
     def ready(self, role: Role) -> Child | None:
         return next(iter(self.all(role, State.READY)), None)
 
+    def is_spare(self, child: Child) -> bool:
+        """Whether it is a standby that the server can serve without."""
+        others = self.all(Role.EXECUTOR, State.READY) + self.all(Role.STANDBY, State.READY)
+        return child.role is Role.STANDBY and any(other is not child for other in others)
+
     def send(self, role: Role, message: Message) -> None:
         self._effects += [Send(child.epoch, message) for child in self.all(role, State.READY)]
 
     def spawn(self, role: Role, config: Config, now: float) -> None:
-        child = Child(role, next(self._epochs), config, now)
-        self.children[child.epoch] = child
+        self.last_epoch += 1
         memory = self.memory if role is Role.STANDBY else None
+        makes_memory = role is Role.STANDBY and memory is None
+        child = self.children[self.last_epoch] = Child(
+            role, self.last_epoch, config, now, makes_memory
+        )
         self._effects.append(Spawn(role, child.epoch, config, memory))
 
     def introduce(self, child: Child) -> None:
@@ -76,8 +91,12 @@ class Crew:
         if child.state is State.READY:
             for role in PEERS[child.role]:
                 self.send(role, PeerDown(child.role, child.epoch))
+            if child.role is Role.SCHEDULER and (executor := self.ready(Role.EXECUTOR)):
+                executor.outlived_a_scheduler = True
         child.state = State.STOPPING
-        self._effects.append(Kill(child.epoch))
+        self.restarts[child.role] += 1
+        lingers = child.fenced and self.ready(Role.STANDBY)
+        self._effects.append(Kill(child.epoch, TAKEOVER_HEAD_START_S if lingers else 0.0))
 
     def statuses(self) -> list[ActorStatus]:
         statuses = []

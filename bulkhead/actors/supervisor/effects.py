@@ -28,6 +28,7 @@ class Spawn:
 @attrs.frozen
 class Kill:
     epoch: Epoch
+    after_s: float = 0.0
 
 
 @attrs.frozen
