@@ -1,0 +1,138 @@
+"""What the operator's commands refuse, and how a drill judges. tests/server has them succeed."""
+
+import json
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import attrs
+import pytest
+
+from bulkhead.cli.client import Reply, Request
+from bulkhead.cli.main import main
+from bulkhead.cli.trial import Plan, longest_gap_ms, loss_of
+
+COMMANDS = [["status"], ["incidents"], ["restart", "executor"], ["stop"], ["drill"]]
+
+
+def actor(name, state="ready"):
+    role = name.partition("-")[0]
+    return {"name": name, "role": role, "state": state, "restarts": 0} | dict.fromkeys(
+        ["rank", "replica", "pid"]
+    )
+
+
+@pytest.fixture
+def status(tmp_path):
+    """As a server in another container might give it: the directory is here, the processes not."""
+    names = ["supervisor", "gateway", "tokenizer", "executor-0", "standby-0", "standby-1"]
+    return {
+        "state": "ready",
+        "actors": [*map(actor, names), actor("scheduler", "starting")],
+        "requests": {"running": 0, "waiting": 0},
+        "pages": {"total": 1, "free": 1, "cached": 0, "in_use": 0},
+        "degraded": ["cuda_graphs"],
+        "standbys": 2,
+        "fault_injection": True,
+        "control": str(tmp_path),
+    }
+
+
+@pytest.fixture
+def port(status):
+    """Of a server that answers every GET with the status."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n" + json.dumps(status).encode())
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server.server_port
+        server.shutdown()
+
+
+@pytest.fixture
+def refusal(port, capsys):
+    def refusal(*words, port=port):
+        assert main([*words, "--port", str(port)]) == 1
+        out, err = capsys.readouterr()
+        assert (out, err.count("\n")) == ("", 1)
+        return err
+
+    return refusal
+
+
+@pytest.mark.parametrize("words", COMMANDS)
+def test_a_server_that_is_absent_or_no_bulkhead_is_named(refusal, status, port, words):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        absent = unused.getsockname()[1]
+        assert f"cannot reach http://127.0.0.1:{absent}" in refusal(*words, port=absent)
+    status.clear()
+    assert f"127.0.0.1:{port} does not answer" in refusal(*words)
+    assert "leave one out" in refusal(*words, "--url", f"127.0.0.1:{port}")
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("stop", "only the user who started the server can"),
+        ("restart executor", "only the user who started the server can"),
+        ("restart engine", "no actor engine; the server has gateway, tokenizer, executor-0"),
+        ("restart supervisor", "the server itself"),
+        ("restart standby-1", "that is standby-0"),
+        ("restart scheduler", "scheduler is still starting"),
+        ("drill --faults nan stop", "stop sends a signal"),
+        ("drill --timeout 0.5", "gave up waiting for every actor to be ready"),
+    ],
+)
+def test_refusals(refusal, line, reason):
+    assert reason in refusal(*line.split())
+
+
+def test_a_drill_needs_the_servers_consent(refusal, status):
+    status["fault_injection"] = False
+    assert "--enable-fault-injection" in refusal("drill", "--faults", "kill_tokenizer")
+
+
+def test_status_says_what_is_switched_off(port, capsys):
+    assert main(["status", "--url", f"http://127.0.0.1:{port}/v1"]) == 0
+    assert "cuda_graphs, until `bulkhead restart executor`" in capsys.readouterr().out
+
+
+WHOLE = Reply(
+    Request.of({"prompt": [1], "max_tokens": 3, "ignore_eos": True}),
+    pieces=["a", "b"],
+    finish_reason="length",
+    output_tokens=3,
+    event_times=[1.0, 1.1, 1.2],
+)
+
+
+@pytest.mark.parametrize(
+    ("change", "loss"),
+    [
+        ({}, None),
+        ({"finish_reason": None}, "the stream ended without a finish reason"),
+        ({"event_times": [1.0, 1.1]}, "2 events arrived for 3 tokens"),
+        ({"event_times": [1.0, 1.1, 1.2, 1.3]}, "4 events arrived for 3 tokens"),
+        ({"pieces": ["a", "c"]}, "the text differs from an undisturbed run's"),
+    ],
+)
+def test_a_drill_notices_what_is_lost_repeated_or_changed(change, loss):
+    assert loss_of(attrs.evolve(WHOLE, **change), WHOLE) == loss
+
+
+def test_gaps_before_the_fault_and_waits_for_a_first_token_do_not_count():
+    early = attrs.evolve(WHOLE, event_times=[1, 4, 4.25, 4.3])
+    late = attrs.evolve(WHOLE, event_times=[9, 9.1])
+    assert longest_gap_ms([early, late], since=4.1) == 250
+    assert longest_gap_ms([early, late], since=10) is None
+
+
+def test_only_a_poison_request_holds_the_poison():
+    plan = Plan(1, 200, 1, vocab_size=3, temperature=0, seed=0, in_prefill=False, compare=False)
+    assert plan.request("a") == plan.request("a") != plan.request("b")
+    assert set(json.loads(plan.request("a").body)["prompt"]) == {0, 1}
+    assert json.loads(plan.request("a", poisoned=True).body)["prompt"][-1] == 2

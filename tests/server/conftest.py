@@ -1,0 +1,36 @@
+import pytest
+
+from tests.server import tiny
+from tests.server.harness import launch, serving  # noqa: F401
+
+ON_CPU = ("--device", "cpu", "--dtype", "float32")
+AMPLE = ("--max-restarts", 1000, "--drain-timeout", 600)
+"""So that neither the order of the tests nor a slow machine brings a limit into play."""
+
+
+@pytest.fixture(scope="session")
+def dummy(tmp_path_factory, smollm):
+    """The flags of a cheap server."""
+    folder = tiny.write_config(tmp_path_factory.mktemp("dummy"), smollm)
+    return ("--model", folder, "--load-format", "dummy", *ON_CPU, *AMPLE)
+
+
+@pytest.fixture
+def checkpoint(tmp_path, smollm):
+    """A tiny model's folder, for a test to write weights into and to spoil."""
+    return tiny.write_config(tmp_path, smollm)
+
+
+@pytest.fixture(scope="session")
+def shared_server(tmp_path_factory, dummy):
+    with serving(tmp_path_factory.mktemp("server"), *dummy) as server:
+        yield server
+
+
+@pytest.fixture
+def server(shared_server):
+    """Idle and at full strength, though other tests have used it. A module may swap the former."""
+    shared_server.wait_for_full_strength()
+    shared_server.wait_for_idle()
+    yield shared_server
+    shared_server.show_log()

@@ -1,0 +1,105 @@
+"""The operator's commands, against a real server."""
+
+import json
+import subprocess
+
+import pytest
+
+from bulkhead.cli.trial import DECODING_AFTER_TOKENS
+from tests.server import tiny
+from tests.server.harness import BULKHEAD
+from tests.server.streams import Undisturbed
+
+
+def succeed(server, *words):
+    result = server.cli(*words)
+    assert (result.returncode, result.stderr) == (0, ""), result.stdout
+    return result.stdout
+
+
+def test_status(server):
+    status = server.status()
+    assert json.loads(succeed(server, "status", "--json")) == status
+    lines = [line.split() for line in succeed(server, "status").splitlines()]
+    assert ["state", "ready"] in lines
+    for actor in status["actors"]:
+        assert [actor["name"], str(actor["pid"]), "ready", str(actor["restarts"])] in lines
+
+
+def test_incidents(server):
+    with server.stream(**tiny.request(1, rid="mine")), server.recording() as incidents:
+        server.inject("nan")
+    [incident] = incidents
+    assert json.loads(succeed(server, "incidents", "--json")) == server.incidents()
+    assert succeed(server, "incidents").splitlines()[-1].startswith(incident["id"])
+    assert incident["likely_cause"] in succeed(server, "incidents", incident["id"])
+
+
+@pytest.mark.parametrize("name", ["executor-0", "standby", "tokenizer", "scheduler"])
+def test_a_restart_changes_no_stream_and_is_no_incident(server, name):
+    role, incidents = name.removesuffix("-0"), server.incidents()
+    old = server.actor(role)
+    reference = Undisturbed(server, tiny.request(2))
+    with server.stream(**reference.body) as stream:
+        stream.reach(2)
+        new = json.loads(succeed(server, "restart", name, "--json"))
+        assert new == server.actor(role)
+        reference.check(stream.advance(10))
+    assert (new["state"], new["pid"] != old["pid"]) == ("ready", True)
+    assert server.incidents() == incidents
+
+
+def test_a_gateway_finishes_its_streams_before_it_is_replaced(server):
+    old, incidents = server.actor("gateway"), server.incidents()
+    with server.stream(**tiny.request(3, 1000)) as stream:
+        assert f"replaced {old['pid']}" in succeed(server, "restart", "gateway")
+        assert stream.finish().tokens == 1000
+    assert server.actor("gateway")["pid"] != old["pid"]
+    assert server.incidents() == incidents
+
+
+def test_stop_waits_for_the_drain_and_the_exit(launch, dummy):
+    server = launch(*dummy, "--standby", 0)
+    with server.stream(**tiny.request(4)) as stream:
+        stop = subprocess.Popen([*BULKHEAD, "stop", "--port", str(server.port)])
+        server.wait_for_status(lambda status: status["state"] == "draining", "the drain")
+        # Asking again does not cut the drain short.
+        impatient = server.cli("stop", "--timeout", 0.3)
+        assert (impatient.returncode, "--now" in impatient.stderr) == (1, True)
+        stream.advance(10)
+        assert stop.poll() is None
+
+        succeed(server, "stop", "--now")
+        assert server.process.poll() == 0
+        assert stream.wait_for_end().error["code"] == 503
+    assert stop.wait() == 0
+
+
+def test_a_drill_reports_each_fault(launch, dummy):
+    server = launch(*dummy)
+    load = ("--streams", 3, "--input-len", 80, "--output-len", 400, "--temperature", 0.3)
+    faults = ("--faults", "corrupt_kv", "kill_scheduler", "poison")
+    outcomes = json.loads(
+        succeed(server, "drill", *load, *faults, "--seed", 0, "--compare", "--json")
+    )
+    assert [(each["fault"], each["lost"], each["problems"]) for each in outcomes] == [
+        (fault, 0, []) for fault in faults[1:]
+    ]
+    assert [i for each in outcomes for i in each["incidents"]] == server.incidents()
+    assert all(each["longest_gap_ms"] > 0 for each in outcomes)
+    assert outcomes[-1]["note"] == "convicted after 3 deaths; sent again, it is refused"
+
+
+def test_a_drill_can_strike_in_mid_prefill(server):
+    load = ("--streams", 12, "--input-len", 3000, "--output-len", 20)
+    table = succeed(server, "drill", *load, "--faults", "kill", "--during", "prefill")
+    assert table.splitlines()[1].split()[:3] == ["kill", "12", "0"]
+    batch = server.incidents()[-1]["batch"]
+    assert batch["rows"] > batch["decode_rows"]
+
+
+@pytest.mark.parametrize("tokens", [2, DECODING_AFTER_TOKENS], ids=["never-due", "due-at-the-end"])
+def test_a_drill_whose_fault_met_no_stream_fails(server, tokens):
+    result = server.cli("drill", "--streams", 2, "--output-len", tokens, "--faults", "kill")
+    assert result.returncode == 1
+    assert "kill: the fault met no open stream; raise --output-len" in result.stdout

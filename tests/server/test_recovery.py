@@ -1,0 +1,187 @@
+"""Faults that a plain takeover does not settle."""
+
+import http.client
+import os
+import signal
+import threading
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import httpx
+import psutil
+
+from tests.server import tiny
+from tests.server.conftest import AMPLE, ON_CPU
+from tests.server.streams import Undisturbed
+
+POISON = 40_000
+
+
+def spoil_held_pool(server):
+    """Every page of the pool is then a bus error, for whoever maps it."""
+    descriptors = Path(f"/proc/{server.process.pid}/fd").iterdir()
+    for descriptor in descriptors:
+        with suppress(FileNotFoundError):
+            if "memfd:bulkhead-kv" in os.readlink(descriptor):
+                return os.truncate(descriptor, 0)
+    raise AssertionError("the supervisor holds no pool")
+
+
+def test_a_second_fault_before_the_standby_is_warm(server):
+    reference = Undisturbed(server, tiny.request(1)).run(200)
+    with server.stream(**reference.body) as stream:
+        stream.reach(2)
+        heir = server.actor("standby")["pid"]
+        with server.recording(2) as incidents:
+            server.inject("illegal_access")
+            server.until(lambda: server.actor("executor")["pid"] == heir, "the takeover")
+            os.kill(heir, signal.SIGKILL)
+        assert server.get("/health").status_code == 200
+        reference.check(stream.advance(20))
+    assert [incident["action"].split(";")[0] for incident in incidents] == [
+        "the standby takes over",
+        "a new executor starts",
+    ]
+
+
+def test_the_death_of_a_standby_is_no_takeover(server):
+    executor, standby = server.actor("executor"), server.actor("standby")
+    with server.stream(**tiny.request(2)) as stream:
+        server.signal("standby")
+        server.wait_for_status(lambda status: standby not in status["actors"], "its death")
+        stream.advance(20)
+    server.wait_for_full_strength()
+    assert server.actor("executor") == executor
+    assert (server.incidents()[-1]["actor"], server.incidents()[-1]["requests"]) == ("standby", [])
+
+
+def test_without_a_standby_requests_wait_for_a_new_executor(launch, dummy):
+    server = launch(*dummy, "--standby", 0)
+    reference = Undisturbed(server, tiny.request(3)).run(200)
+    expected = server.stream(**tiny.request(4, 20)).finish()
+    with server.stream(**reference.body) as stream:
+        stream.reach(2)
+        with server.recording() as incidents:
+            executor = server.actor("executor")
+            server.inject("illegal_access")
+            server.until(lambda: server.actor("executor") != executor, "its death")
+            assert server.get("/health").status_code == 200
+            latecomer = server.stream(**tiny.request(4, 20))
+        reference.check(stream.advance(20))
+    assert latecomer.finish().answer == expected.answer
+    assert latecomer.usage["prompt_tokens_details"]["cached_tokens"] == 32
+    assert [(i["action"], i["recomputed_tokens"]) for i in incidents] == [
+        ("a new executor starts", 0)
+    ]
+    assert "standby" not in [actor["role"] for actor in server.status()["actors"]]
+
+
+def test_a_killed_gateway_loses_only_its_open_connections(server):
+    body = tiny.request(5, 20)
+    expected = server.complete(**body)
+    before = server.status()["actors"]
+    gateway = psutil.Process(server.actor("gateway")["pid"])
+    with server.stream(**tiny.request(6)) as stream:
+        stream.reach(2)
+        # Stopped first, so that it cannot accept the connection that is to wait for its successor.
+        gateway.suspend()
+        server.until(lambda: gateway.status() == psutil.STATUS_STOPPED, "it to stop")
+        waiting = http.client.HTTPConnection("127.0.0.1", server.port)
+        waiting.request("GET", "/health")
+        with suppress(psutil.NoSuchProcess):
+            gateway.kill()
+        assert not stream.wait_for_end().done
+    assert waiting.getresponse().status == 200
+    waiting.close()
+
+    answer = server.complete(**body)
+    assert answer["choices"] == expected["choices"]
+    assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] == 32
+    server.wait_for_idle()
+    assert [a["role"] for a in server.status()["actors"] if a not in before] == ["gateway"]
+    assert server.incidents()[-1]["actor"] == "gateway"
+
+
+def test_a_poison_request_is_failed_alone_and_then_refused(launch, dummy):
+    # A conviction gives its deaths back, so a budget that they would overspend is enough.
+    server = launch(*dummy, "--max-restarts", 2)
+    references = [Undisturbed(server, tiny.request(seed)).run(100) for seed in range(5)]
+    poison = tiny.request(7, 20, prompt=[*tiny.prompt(7), POISON], rid="poison")
+    server.inject("poison", token_id=POISON)
+    with ExitStack() as streams:
+        bystanders = [streams.enter_context(server.stream(**each.body)) for each in references]
+        for stream in bystanders:
+            stream.reach(2)
+        with server.recording() as incidents:
+            error = server.stream(**poison).wait_for_end().error
+            server.until(lambda: error["message"].count(server.incidents()[-1]["id"]), "its record")
+        for stream in bystanders:
+            stream.advance(10)
+    for reference, stream in zip(references, bystanders, strict=True):
+        reference.check(stream)
+    assert len(incidents) <= 3
+    assert (error["code"], incidents[-1]["convicted"]) == (500, ["poison"])
+
+    refusal = server.post("/v1/completions", **{**poison, "rid": "again"})
+    assert refusal.status_code == 400
+    assert incidents[-1]["id"] in refusal.json()["error"]["message"]
+    server.complete(**tiny.request(8, 5))
+    assert server.incidents() == incidents
+    assert server.status()["degraded"] == []
+
+
+def test_unusable_memory_is_reloaded_from_disk_and_a_failed_reload_is_fatal(launch, checkpoint):
+    server = launch("--model", tiny.write_weights(checkpoint), *ON_CPU, *AMPLE)
+    reference = Undisturbed(server, tiny.request(9)).run(200)
+    server.wait_for_full_strength()
+    with server.stream(**reference.body) as stream:
+        stream.reach(2)
+        with server.recording(2) as incidents:
+            spoil_held_pool(server)
+        reference.check(stream.advance(20))
+    assert "loaded from disk" in incidents[-1]["action"]
+    assert incidents[-1]["recomputed_tokens"] > 0
+
+    server.wait_for_full_strength()
+    (checkpoint / "model.safetensors").unlink()
+    answers = [[], []]
+
+    def probe(seen):
+        with suppress(httpx.TransportError):
+            while True:
+                seen.append(server.get("/health").status_code)
+
+    probes = [threading.Thread(target=probe, args=(seen,)) for seen in answers]
+    with server.stream(**reference.body) as stream:
+        stream.reach(2)
+        for each in probes:
+            each.start()
+        spoil_held_pool(server)
+        error = stream.wait_for_end().error
+    assert server.wait_for_exit() == 1
+    for each, seen in zip(probes, answers, strict=True):
+        each.join()
+        assert seen == sorted(seen) and seen[-1] == 503
+    assert (error["code"], stream.done) == (503, True)
+    for told in (error["message"], server.log.splitlines()[-1]):
+        assert "no executor can be started" in told
+        assert "has no .safetensors file" in told
+
+
+def test_a_spent_budget_ends_the_server_with_the_cause(launch, dummy):
+    server = launch(*dummy, "--max-restarts", 1)
+    server.wait_for_full_strength()
+    with server.stream(**tiny.request(10)) as stream:
+        stream.reach(2)
+        with server.recording():
+            server.inject("illegal_access")
+        stream.advance(2)
+        server.inject("exception")
+        error = stream.wait_for_end().error
+    assert server.wait_for_exit() == 1
+    assert (error["code"], stream.done) == (503, True)
+    last_record = max((server.state_dir / "incidents").iterdir())
+    for told in (error["message"], server.log.splitlines()[-1]):
+        assert "the executor has used up its 1 restarts" in told
+        assert "an injected exception" in told
+        assert last_record.stem in told
