@@ -21,6 +21,11 @@ class Roster(Generic[M]):
     _retired: set[Epoch] = attrs.field(factory=set)
     _early: dict[Epoch, list[M]] = attrs.field(factory=dict)
 
+    @property
+    def waiting(self) -> int:
+        """Messages whose senders have not been introduced yet."""
+        return sum(map(len, self._early.values()))
+
     def epochs(self, role: Role) -> list[Epoch]:
         return [epoch for epoch, held in self._live.items() if held is role]
 

@@ -68,6 +68,11 @@ class Ledger:
         return len(self._requests)
 
     @property
+    def idle(self) -> bool:
+        """It holds nothing, and waits for nobody."""
+        return not (self._requests or self._held or self._names) and self._witness.idle
+
+    @property
     def unsubmitted(self) -> int:
         """Live requests that the scheduler does not have."""
         return sum(not (r.handed_over and r.tokens) for r in self._requests.values())
@@ -117,7 +122,11 @@ class Ledger:
         self._names -= order.names
         for request in order.requests:
             self._held.discard(request.id)
-            if self._requests.pop(request.id, None) and request.attempt >= 0:
+            if self._requests.pop(request.id, None) is None:
+                continue
+            if request.handed_over and request.id in self._witness.suspects:
+                self._witness.withdrawn.append(_involved(request))
+            if request.attempt >= 0:
                 self._outgoing.append((Role.TOKENIZER, Cancel(request.id)))
 
     def receive(self, message: ToLedger, now: float) -> None:
@@ -136,7 +145,7 @@ class Ledger:
                     self._recall(message, now)
             case Verdict():
                 self._witness.saw_verdict(message)
-                self._fail_all(message.convicted, Failure(Cause.FAULT, message.error))
+                self._fail_all(self._like(message.convicted), Failure(Cause.FAULT, message.error))
             case ServerStatus():
                 self.status = message
             case Shutdown():
@@ -287,14 +296,17 @@ class Ledger:
             if request := self._requests.get(request_id):
                 self._fail(request.order, failure)
 
+    def _like(self, convicted: list[RequestId]) -> list[RequestId]:
+        """Those requests and their copies, each of which would cost another death."""
+        live = self._requests
+        refused = {live[each].prompt.fingerprint for each in convicted if each in live} - {""}
+        return convicted + [each.id for each in live.values() if each.prompt.fingerprint in refused]
+
     def _recall(self, death: PeerDown, now: float) -> None:
         """Either death loses all that was handed over, since the survivor drops its half."""
         lost = [request for request in self._requests.values() if request.handed_over]
-        involved = [
-            Involved(r.id, r.prompt.name, r.prompt.fingerprint, r.progress, r.progress + 1)
-            for r in lost
-            if r.tokens or death.role is Role.TOKENIZER
-        ]
+        involved = [_involved(r) for r in lost if r.tokens or death.role is Role.TOKENIZER]
+        involved += self._witness.withdrawn
         self._outgoing.append((Role.SUPERVISOR, Interrupted(death.epoch, involved)))
         for request in lost:
             self._hold(request)
@@ -302,6 +314,11 @@ class Ledger:
         self._witness.saw_death(death, now, flowing=flowing)
         if death.role is Role.SCHEDULER:
             self.load = Load(seats=self._config.limits.rows)
+
+
+def _involved(request: Request) -> Involved:
+    prompt, progress = request.prompt, request.progress
+    return Involved(request.id, prompt.name, prompt.fingerprint, progress, progress + 1)
 
 
 def _invalid(field: str, reason: str) -> Failure:

@@ -3,7 +3,7 @@
 import attrs
 
 from bulkhead.messages.base import Epoch, Role
-from bulkhead.messages.faults import Resumed, Verdict
+from bulkhead.messages.faults import Involved, Resumed, Verdict
 from bulkhead.messages.lifecycle import PeerDown, PeerUp
 from bulkhead.messages.requests import Linked, RequestId
 
@@ -12,6 +12,9 @@ from bulkhead.messages.requests import Linked, RequestId
 class Witness:
     suspects: list[RequestId] = attrs.field(factory=list)
     """While there are any, only the first may be at the peers."""
+    withdrawn: list[Involved] = attrs.field(factory=list)
+    """Suspects cancelled while at the peers, who have shown no sign of life since. One of these
+    may yet be the cause of a death, for which the next suspect must not be convicted."""
     _scheduler: Epoch | None = None
     _linked_to: Epoch | None = None
     """The scheduler that the current tokenizer last said it reaches."""
@@ -23,6 +26,10 @@ class Witness:
     def may_hand_over(self) -> bool:
         linked = self._scheduler is not None and self._scheduler == self._linked_to
         return linked and not self._unjudged
+
+    @property
+    def idle(self) -> bool:
+        return self.may_hand_over and not (self.suspects or self._stalled_since)
 
     def saw_link(self, message: PeerUp | Linked) -> None:
         # The two come from different senders, so either may be first.
@@ -37,6 +44,7 @@ class Witness:
         elif death.epoch == self._scheduler:
             self._scheduler = None
         self._unjudged.add(death.epoch)
+        self.withdrawn.clear()
         # A hang is noticed late, and the clients have been waiting since their last token.
         self._stalled_since[death.epoch] = self._last_output if flowing else now
 
@@ -47,6 +55,7 @@ class Witness:
 
     def saw_output(self, now: float) -> list[Resumed]:
         self._last_output = now
+        self.withdrawn.clear()
         return self.end_stalls(now)
 
     def end_stalls(self, now: float) -> list[Resumed]:

@@ -4,6 +4,7 @@ The planner decides what a step holds. This decides whether there may be a step 
 an executor that has verified the pool, and no verdict on an earlier one's death outstanding.
 """
 
+from collections import deque
 from typing import assert_never
 
 from bulkhead.actors.scheduler.audit import CacheAudit, running_pages
@@ -13,7 +14,6 @@ from bulkhead.messages.base import Epoch, Outgoing, Role, unpack
 from bulkhead.messages.config import Config
 from bulkhead.messages.faults import (
     Interrupted,
-    Involved,
     LostRequest,
     LostStep,
     NonFiniteSeen,
@@ -34,13 +34,21 @@ class Scheduler:
         self._serving = False
         """There is an executor, and it has verified the running requests' pages."""
         self._audit = CacheAudit(self.planner.pages, config.limits.page_size)
-        self._unjudged: dict[Epoch, dict[RequestId, int]] = {}
-        """Deaths that await a verdict, with the goal of each request involved."""
-        self._isolated: dict[Request, int] = {}
+        self._unjudged: set[Epoch] = set()
+        self._isolated: deque[Request] = deque()
+        """While there are any, the first runs alone and one step deep, until it is cleared."""
         self._stalled_since: dict[Epoch, float] = {}
         self._recomputed_tokens = 0
         self._last_progress = 0.0
         self._reported_load: Load | None = None
+
+    @property
+    def idle(self) -> bool:
+        """It holds nothing but cached pages, and waits for nobody."""
+        load = self.planner.load()
+        work = self._requests or self.planner.flights or load.running or load.waiting
+        recovery = self._unjudged or self._isolated or self._stalled_since or not self._audit.done
+        return self._serving and not work and not recovery
 
     def receive(self, message: ToScheduler, now: float) -> list[Outgoing]:
         match message:
@@ -85,20 +93,23 @@ class Scheduler:
 
     def _plan(self) -> Step | None:
         planner = self.planner
-        for suspect, goal in list(self._isolated.items()):
+        while self._isolated:
             if planner.flights:
                 return None
-            uncleared = suspect.phase is Phase.RUNNING and suspect.computed < goal
-            if uncleared and (step := planner.plan([suspect], prefill=True, admit=False)):
-                return step
-            del self._isolated[suspect]
+            suspect = self._isolated[0]
+            if suspect.phase is Phase.ENDED or suspect.reached >= suspect.goal:
+                self._isolated.popleft()
+            elif suspect.phase is Phase.RUNNING or self._audit.done:
+                return planner.plan_alone(suspect)
+            else:
+                return None
         if len(planner.flights) >= self._config.limits.steps_in_flight:
             return None
         # After a takeover, streams that were flowing get a step to themselves.
         resuming = self._stalled_since and not planner.flights
-        if resuming and (step := planner.plan(list(planner.seated), prefill=False, admit=False)):
+        if resuming and (step := planner.plan(prefill=False, admit=False)):
             return step
-        return planner.plan(list(planner.seated), prefill=True, admit=self._audit.done)
+        return planner.plan(prefill=True, admit=self._audit.done)
 
     def _submit(self, submit: Submit) -> None:
         earlier = self._requests.get(submit.id)
@@ -155,20 +166,10 @@ class Scheduler:
             return []
         flights = self.planner.flights
         in_flight = {request: None for flight in flights for request, _, _ in flight.parts}
-        involved = [
-            Involved(
-                each.submit.id,
-                each.submit.name,
-                each.submit.fingerprint,
-                each.computed,
-                each.planned,
-            )
-            for each in in_flight
-            if each.phase is not Phase.ENDED
-        ]
+        involved = [each.suspect() for each in in_flight if each.phase is not Phase.ENDED]
         steps = [self._describe(flight) for flight in flights]
         account = Interrupted(peer.epoch, involved, steps, never_served=not self._serving)
-        self._unjudged[peer.epoch] = {each.id: each.goal for each in involved}
+        self._unjudged.add(peer.epoch)
         self._stalled_since[peer.epoch] = self._last_progress if flights else now
         self._serving = False
         self.planner.abandon_flights()
@@ -190,10 +191,16 @@ class Scheduler:
         return LostStep(flight.number, flight.shape, requests)
 
     def _obey(self, verdict: Verdict) -> list[Outgoing]:
-        goals = self._unjudged.pop(verdict.dead)
+        self._unjudged.remove(verdict.dead)
         live = self._requests
-        self._isolated |= {live[each]: goals[each] for each in verdict.isolate if each in live}
-        failures = [live[each].failure(verdict.error) for each in verdict.convicted if each in live]
+        self._isolated += [live[each] for each in verdict.isolate if each in live]
+        # Its other choices, and copies of it, would each cost another executor.
+        refused = {live[each].submit.fingerprint for each in verdict.convicted if each in live}
+        failures = [
+            request.failure(verdict.error)
+            for request_id, request in live.items()
+            if request_id in verdict.convicted or request.submit.fingerprint in refused - {""}
+        ]
         for output in failures:
             self._end(output.id)
         return [(Role.TOKENIZER, Sampled(failures))] if failures else []

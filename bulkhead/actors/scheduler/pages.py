@@ -58,6 +58,10 @@ class Pages:
     def cached(self) -> int:
         return len(self._idle)
 
+    def unheld(self) -> list[int]:
+        """The pages that are free or cached."""
+        return self._free + [node.page for node in self._idle]
+
     def idle_nodes(self) -> list[Node]:
         return list(self._idle)
 

@@ -80,11 +80,11 @@ class Planner:
         request.phase = Phase.ENDED
         self._settle(request)
 
-    def plan(self, among: list[Request], *, prefill: bool, admit: bool) -> Step | None:
-        """The next step, from those seated requests and, with `admit`, from the queue."""
+    def plan(self, *, prefill: bool, admit: bool) -> Step | None:
+        """The next step, from the seated requests and, with `admit`, from the queue."""
         budget_tokens = self._limits.prefill_tokens if prefill else 0
         decodes, prefills = [], []
-        for request in among:
+        for request in list(self.seated):
             owed = request.owed if request.phase is Phase.RUNNING else 0
             take = 1 if owed == 1 else min(owed, budget_tokens)
             if take == 0:
@@ -99,6 +99,13 @@ class Planner:
         if admit:
             prefills += self._admit(budget_tokens)
         return self._dispatch(decodes + prefills) if decodes or prefills else None
+
+    def plan_alone(self, request: Request) -> Step:
+        """A step for this request only. Others give up their rows and pages if it needs them."""
+        assert not self.flights
+        while not self._fit(request):
+            self._preempt(next(each for each in reversed(self.seated) if each is not request))
+        return self._dispatch([(request, min(request.owed, self._limits.prefill_tokens))])
 
     def commit(self, result: StepFinished) -> Commit:
         flight = self.flights.popleft()
@@ -146,11 +153,31 @@ class Planner:
         while not self.pages.grow(request.lease, self._limits.pages_for(length)):
             if any(other.phase is not Phase.RUNNING for other in self.seated):
                 return False  # its pages are on their way back
-            victim = next(reversed(self.seated))
-            victim.phase = Phase.YIELDING
-            self._settle(victim)
+            self._preempt(victim := next(reversed(self.seated)))
             if victim is request:
                 return False
+        return True
+
+    def _fit(self, request: Request) -> bool:
+        if request.phase is Phase.WAITING:
+            return self._seat(request, self.pages.match(request.tokens), spare=0)
+        return self.pages.grow(request.lease, self._limits.pages_for(len(request.tokens)))
+
+    def _preempt(self, request: Request) -> None:
+        request.phase = Phase.YIELDING
+        self._settle(request)
+
+    def _seat(self, request: Request, prefix: list[Node], spare: int) -> bool:
+        """Gives a waiting request a row and pages for all its tokens, if there are enough."""
+        count = self._limits.pages_for(len(request.tokens))
+        if not self._free_rows or (lease := self.pages.lease(prefix, count, spare)) is None:
+            return False
+        self._queue.remove(request)
+        self.seated[request] = None
+        request.phase, request.row, request.lease = Phase.RUNNING, self._free_rows.pop(), lease
+        request.computed = request.planned = len(prefix) * self._limits.page_size
+        if request.cached_tokens is None:
+            request.cached_tokens = min(request.computed, request.prompt_length)
         return True
 
     def _admit(self, budget_tokens: int) -> list[tuple[Request, int]]:
@@ -163,16 +190,9 @@ class Planner:
             if self._has_twin(request, prefix, prefilling):
                 break
             # A spare page for each running request keeps a newcomer from being preempted at once.
-            count = self._limits.pages_for(len(request.tokens))
-            if (lease := self.pages.lease(prefix, count, spare=len(self.seated))) is None:
+            if not self._seat(request, prefix, spare=len(self.seated)):
                 self._pool_full = bool(self.seated)
                 break
-            self._queue.remove(request)
-            self.seated[request] = None
-            request.phase, request.row, request.lease = Phase.RUNNING, self._free_rows.pop(), lease
-            request.computed = request.planned = len(prefix) * self._limits.page_size
-            if request.cached_tokens is None:
-                request.cached_tokens = min(request.computed, request.prompt_length)
             prefilling.append(request)
             admitted.append((request, take := min(request.owed, budget_tokens)))
             budget_tokens -= take
@@ -228,6 +248,8 @@ class Planner:
             commit.outputs.append(output := request.accept(token))
             if output.finish is not None:
                 request.phase = Phase.ENDED
+        else:
+            request.furthest_chunk = max(request.furthest_chunk, request.computed)
 
     def _taint(self, request: Request, commit: Commit) -> None:
         """Any of its pages may be the cause, so none of them stays cached."""

@@ -7,6 +7,7 @@ import attrs
 
 from bulkhead.actors.scheduler.pages import Lease, Tokens
 from bulkhead.messages.base import unpack
+from bulkhead.messages.faults import Involved
 from bulkhead.messages.requests import Finish, Output, Submit
 
 
@@ -42,6 +43,10 @@ class Request:
     cached_tokens: int | None = None
     """The prefix hit at its first admission."""
     tainted_at: int | None = None
+    furthest_chunk: int = 0
+    """Where the furthest step ended that it has come through since its last token."""
+    goal: int = 0
+    """The milestone that clears it of the deaths it has been caught in."""
 
     @classmethod
     def of(cls, submit: Submit) -> Self:
@@ -57,8 +62,28 @@ class Request:
             return 0
         return max(1, len(self.tokens) - self.planned)
 
+    @property
+    def reached(self) -> int:
+        """A milestone: tokens first, and then chunks of prefill.
+
+        `computed` would not do. A prefix hit raises it with no work done, which would clear the
+        guilty, and recomputation lowers it, which would keep the innocent under suspicion.
+        """
+        return _milestone(len(self.tokens), self.furthest_chunk)
+
+    def suspect(self) -> Involved:
+        """An executor has died with its work in flight."""
+        if self.planned < len(self.tokens):
+            lost = _milestone(len(self.tokens), self.planned)
+        else:
+            lost = _milestone(self.planned + 1, 0)
+        self.goal = max(self.goal, lost, self.reached + 1)
+        submit = self.submit
+        return Involved(submit.id, submit.name, submit.fingerprint, self.reached, self.goal)
+
     def accept(self, token: int) -> Output:
         self.tokens.append(token)
+        self.furthest_chunk = 0
         if token in self.submit.sampling.stop_token_ids:
             return self._output([token], Finish("stop", matched=token))
         return self._output(
@@ -72,3 +97,7 @@ class Request:
         position = len(self.tokens) - len(tokens) - self.prompt_length
         submit = self.submit
         return Output(submit.id, submit.attempt, position, tokens, self.cached_tokens or 0, finish)
+
+
+def _milestone(tokens: int, chunk_end: int) -> int:
+    return tokens << 32 | chunk_end
