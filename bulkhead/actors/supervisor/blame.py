@@ -8,7 +8,7 @@ deaths it caused are given back to the restart budget.
 import attrs
 
 from bulkhead.messages.base import Role
-from bulkhead.messages.faults import FaultKind, Involved
+from bulkhead.messages.faults import FaultKind, Interrupted, Involved
 from bulkhead.messages.requests import RequestId
 
 WINDOW_S = 600.0
@@ -26,6 +26,10 @@ class Death:
     role: Role
     kind: FaultKind
     time: float
+
+    @property
+    def could_be_a_feature(self) -> bool:
+        return self.role is Role.EXECUTOR and self.kind not in FROM_OUTSIDE
 
 
 @attrs.frozen
@@ -65,13 +69,16 @@ class Blame:
             self._fruitless_isolation = None
 
     def pardon(self) -> None:
-        """A feature has taken the blame."""
-        self._suspects.clear()
+        """A feature has taken the blame. Strikes stand: the innocent now work theirs off."""
         self._convictions.clear()
         self._fruitless_isolation = None
 
-    def judge(self, death: Death, involved: list[Involved]) -> Finding:
+    def judge(self, death: Death, account: Interrupted) -> Finding:
         self._deaths.append(death)
+        # A request can get a process killed, by exhausting the host's memory, but never stopped.
+        if death.kind is FaultKind.STOPPED:
+            return Finding()
+        involved = account.requests
         # The two witnesses measure progress on different scales.
         on_device = death.role is Role.EXECUTOR
         strikes: dict[RequestId, list[Death]] = {}
@@ -81,10 +88,12 @@ class Blame:
             strikes[request.id] = [*earlier, death]
             self._suspects[on_device, request.id] = Suspect(request.goal, strikes[request.id])
 
-        if len(involved) == 1 and len(strikes[involved[0].id]) >= 3:
+        # A request that has been cancelled is not named, but its steps can still fault.
+        alone = len(involved) == 1 and sum(step.shape.rows for step in account.steps) <= 1
+        if alone and len(strikes[involved[0].id]) >= 3:
             return self._convict(involved[0], strikes[involved[0].id])
         isolate = [request for request in involved if len(strikes[request.id]) >= 2]
-        if not on_device or death.kind in FROM_OUTSIDE:
+        if not death.could_be_a_feature:
             return Finding(isolate)
         # The last suspects all passed alone, and yet here is the same fault again.
         fruitless = self._fruitless_isolation
@@ -97,6 +106,6 @@ class Blame:
         self._deaths = [death for death in self._deaths if death not in strikes]
         self._convictions[request.fingerprint] = strikes[-1]
         self._fruitless_isolation = None
-        on_device = sum(death.role is Role.EXECUTOR for death in self._convictions.values())
-        many = strikes[-1].role is Role.EXECUTOR and on_device >= CONVICTIONS_THAT_BLAME_A_FEATURE
+        count = sum(death.could_be_a_feature for death in self._convictions.values())
+        many = strikes[-1].could_be_a_feature and count >= CONVICTIONS_THAT_BLAME_A_FEATURE
         return Finding(convicted=[request], feature_suspected=many)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from bulkhead.actors.supervisor.causes import LIKELY_CAUSES
 from bulkhead.actors.supervisor.crew import Crew
 from bulkhead.actors.supervisor.effects import Effect, Store
-from bulkhead.messages.base import Epoch, Role
+from bulkhead.messages.base import Role
 from bulkhead.messages.faults import Faulted, FaultKind, Incident, NonFiniteSeen, Resumed
 from bulkhead.messages.lifecycle import MAX_INCIDENTS, IncidentsChanged
 
@@ -25,7 +25,6 @@ class Casebook:
     _unix_time_at_zero: float
     incidents: dict[str, Incident] = attrs.field(factory=dict)
     _count: int = 0
-    _stalled: dict[Epoch, str] = attrs.field(factory=dict)
 
     def draft(self, role: Role, fault: Faulted, action: str, now: float) -> Incident:
         self._count += 1
@@ -43,8 +42,7 @@ class Casebook:
             traceback=fault.traceback,
         )
 
-    def file(self, incident: Incident, stalling: Epoch | None = None) -> None:
-        """With `stalling`, a `Resumed` for that epoch will complete the record."""
+    def file(self, incident: Incident) -> None:
         step = "" if incident.step is None else f" in step {incident.step}"
         log.warning(
             "incident %s: %s %s%s, %d requests affected: %r; %s",
@@ -52,11 +50,9 @@ class Casebook:
             *(incident.error, incident.action),
         )
         self._keep(incident)
-        if stalling is not None:
-            self._stalled[stalling] = incident.id
 
-    def resumed(self, report: Resumed) -> None:
-        if incident := self.incidents.get(self._stalled.pop(report.dead, "")):
+    def add_stall(self, incident_id: str, report: Resumed) -> None:
+        if incident := self.incidents.get(incident_id):
             stall_ms, recomputed = round(report.stall_ms, 1), report.recomputed_tokens
             self._keep(replace(incident, stall_ms=stall_ms, recomputed_tokens=recomputed))
 

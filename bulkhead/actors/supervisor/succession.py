@@ -10,7 +10,7 @@ import logging
 from msgspec.structs import replace
 
 from bulkhead.actors.supervisor.crew import Child, Crew, State
-from bulkhead.messages.base import Role
+from bulkhead.messages.base import SUPERVISOR_EPOCH, Role
 from bulkhead.messages.config import Config, Rung
 from bulkhead.messages.lifecycle import HeldMemory, Promote
 
@@ -25,13 +25,14 @@ class Succession:
         self.poison_tokens: tuple[int, ...] = ()
         self.pool_tokens = 0
         """Fixed by the first executor, for the life of the server."""
-        self.failed_starts = 0
-        """In a row, of executors that the server was waiting for."""
+        self.failing = False
+        """The executor that the server was waiting for did not start, and no other has since."""
         self._config, self._crew = config, crew
         self._outgoing: Child | None = None
         """The executor that a planned handover is to replace."""
         self._failed_standbys = 0
         self._next_standby_at = 0.0
+        self._remedied_after = SUPERVISOR_EPOCH
 
     @property
     def config(self) -> Config:
@@ -56,14 +57,15 @@ class Succession:
         crew = self._crew
         unfenced = [child for child in crew.all(Role.EXECUTOR) if not child.fenced]
         if not unfenced and (heir := crew.ready(Role.STANDBY)):
-            heir.role = Role.EXECUTOR
+            heir.role, self.failing = Role.EXECUTOR, False
             crew.send(Role.EXECUTOR, Promote(self.poison_tokens))
             crew.introduce(heir)
         exiting = crew.all(Role.EXECUTOR, State.STOPPING)
         if exiting or crew.all(Role.STANDBY, State.STARTING, State.STOPPING):
             return
         too_few = len(crew.all(Role.STANDBY)) < self._config.supervisor.standbys
-        allowed = may_spawn_standby and now >= self._next_standby_at
+        awaited = self._outgoing is not None and self._outgoing.state is State.READY
+        allowed = (may_spawn_standby or awaited) and now >= self._next_standby_at
         if not crew.ready(Role.EXECUTOR) or (too_few and allowed):
             crew.spawn(Role.STANDBY, self.config, now)
 
@@ -79,20 +81,23 @@ class Succession:
         self._next_standby_at = now + wait_s
         return f"another standby starts in {wait_s:.0f} s"
 
-    def heir_failed(self) -> str | None:
+    def predates_remedy(self, child: Child) -> bool:
+        """If so, its death says nothing about whether the last remedy worked."""
+        return child.epoch <= self._remedied_after
+
+    def heir_failed(self, heir: Child) -> str | None:
         """An executor could not start serving. Returns what is tried next, if anything is left."""
-        self.failed_starts += 1
-        if self.failed_starts > 1:
+        self.failing, self._crew.memory = True, None
+        if heir.makes_memory:
             return self.step_down()
-        self._crew.memory = None
-        self.retire_standbys()
+        self._start_over()
         return "the held memory is dropped, and the weights are loaded from disk"
 
     def step_down(self) -> str | None:
         if not (rungs := self.config.executor.rungs()):
             return None
         self.degraded = [*self.degraded, rungs[0]]
-        self.retire_standbys()
+        self._start_over()
         return f"{rungs[0]} is switched off until `bulkhead restart executor`"
 
     def plan_handover(self) -> None:
@@ -100,10 +105,16 @@ class Succession:
         if self.degraded:
             log.info("switching %s back on", " and ".join(self.degraded))
             self.degraded = []
-            self.retire_standbys()
+            self._retire_all(Role.STANDBY)
         self._outgoing = self._crew.ready(Role.EXECUTOR)
         self._next_standby_at = 0.0
 
-    def retire_standbys(self) -> None:
-        for standby in self._crew.all(Role.STANDBY, State.STARTING, State.READY):
-            self._crew.retire(standby)
+    def _start_over(self) -> None:
+        """Even an executor promoted since the fault has the memory or the feature behind it."""
+        self._remedied_after = self._crew.last_epoch
+        self._retire_all(Role.STANDBY)
+        self._retire_all(Role.EXECUTOR)
+
+    def _retire_all(self, role: Role) -> None:
+        for child in self._crew.all(role, State.STARTING, State.READY):
+            self._crew.retire(child)

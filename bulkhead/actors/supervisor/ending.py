@@ -1,0 +1,47 @@
+"""How a server ends: it may drain, then fails what is left, and exits once that is written."""
+
+import attrs
+
+from bulkhead.actors.supervisor.crew import Crew
+from bulkhead.actors.supervisor.effects import Exit
+from bulkhead.messages.base import Role
+from bulkhead.messages.lifecycle import Shutdown
+
+LAST_REPLIES_S = 2.0
+
+
+@attrs.define
+class Ending:
+    _crew: Crew
+    outcome: Exit | None = None
+    """Once this is set, nothing more is started or blamed."""
+    _deadline: float | None = None
+    """Of the drain, and then of the last replies."""
+
+    @property
+    def begun(self) -> bool:
+        return self._deadline is not None
+
+    def drain(self, deadline: float) -> None:
+        if self.outcome is None:
+            self._deadline = deadline
+
+    def shut_down(self, told_to_clients: str, outcome: Exit, now: float) -> None:
+        if self.outcome is None:
+            self.outcome, self._deadline = outcome, now + LAST_REPLIES_S
+            self._crew.send(Role.GATEWAY, Shutdown(told_to_clients))
+
+    def drained(self, now: float) -> None:
+        self.outcome, self._deadline = self.outcome or Exit(), now
+
+    def keep_deadline(self, now: float) -> None:
+        if self._waited_enough(now):
+            self.shut_down("the server was stopped before this request could finish", Exit(), now)
+
+    def due(self, now: float) -> Exit | None:
+        return self.outcome if self._waited_enough(now) else None
+
+    def _waited_enough(self, now: float) -> bool:
+        if self._deadline is None:
+            return False
+        return now >= self._deadline or not self._crew.ready(Role.GATEWAY)
