@@ -1,6 +1,21 @@
-"""Run any one actor against scripted peers. See docs/testing.md."""
+"""Run any one actor against scripted peers, or all their cores in a seeded simulation.
+
+See docs/testing.md.
+"""
 
 from bulkhead.testing.configs import make_config
+from bulkhead.testing.host import ScriptedChild, ScriptedHost, run_supervisor
+from bulkhead.testing.simulation import SimulationFailed, simulate
 from bulkhead.testing.stage import Peer, Stage, run_actor
 
-__all__ = ["Peer", "Stage", "make_config", "run_actor"]
+__all__ = [
+    "Peer",
+    "ScriptedChild",
+    "ScriptedHost",
+    "SimulationFailed",
+    "Stage",
+    "make_config",
+    "run_actor",
+    "run_supervisor",
+    "simulate",
+]

@@ -1,0 +1,81 @@
+"""Clients that know what they should be told, and object at once to anything else."""
+
+from collections.abc import Sequence
+from typing import Literal, TypeAlias
+
+import attrs
+
+from bulkhead.gateway.ledger import Ledger
+from bulkhead.gateway.orders import Failure, Order, Request
+from bulkhead.messages.base import unpack
+from bulkhead.messages.requests import Finish, Output, Sampling
+from bulkhead.testing.simulation import model
+from bulkhead.testing.simulation.scenario import Call
+
+Ending: TypeAlias = Literal["completed", "failed", "refused", "cancelled", "dropped"]
+
+
+@attrs.define
+class Answer:
+    tokens: list[int] = attrs.field(factory=list)
+    text: str = ""
+    finish: Finish | None = None
+
+
+def right_answer(prompt: Sequence[int], sampling: Sampling, stops: Sequence[str]) -> Answer:
+    tokens = model.continuation(prompt, sampling)
+    for count, token in enumerate(tokens, start=1):
+        if token in sampling.stop_token_ids:
+            return Answer(tokens[:count], model.spell(tokens[: count - 1]), Finish("stop", token))
+        for stop in stops:
+            if (text := model.spell(tokens[:count])).endswith(stop):
+                return Answer(tokens[:count], text.removesuffix(stop), Finish("stop", stop))
+    return Answer(tokens, model.spell(tokens), Finish("length"))
+
+
+@attrs.define(eq=False)
+class Client:
+    call: Call
+    ending: Ending | None = None
+    failure: Failure | None = None
+    requests: list[Request] = attrs.field(factory=list)
+    _right: list[Answer] = attrs.field(factory=list)
+    _given: list[Answer] = attrs.field(factory=list)
+
+    def call_on(self, ledger: Ledger) -> Order:
+        order = ledger.admit(self.call.prompts, self)
+        if self.ending == "failed":
+            self.ending = "refused"
+        return order
+
+    def end(self, ending: Ending) -> None:
+        assert self.ending is None, f"{self} was {self.ending}, and then {ending}"
+        self.ending = ending
+
+    def accepted(self, requests: list[Request]) -> None:
+        assert self.ending is None and not self.requests, f"{self} was accepted late, or twice"
+        self.requests = requests
+        for request in requests:
+            prompt, stops = unpack(request.tokens), request.prompt.text.stop
+            self._right.append(right_answer(prompt, request.sampling, stops))
+            self._given.append(Answer())
+
+    def produced(self, request: Request, output: Output) -> None:
+        given, right = self._given[request.index], self._right[request.index]
+        assert self.ending is None and given.finish is None, f"{self} got output after its end"
+        given.tokens += output.tokens
+        given.text += output.text
+        given.finish = output.finish
+        on_course = given.tokens == right.tokens[: len(given.tokens)]
+        assert on_course and right.text.startswith(given.text), f"{self} got wrong tokens: {given}"
+
+    def completed(self) -> None:
+        self.end("completed")
+        assert self._given == self._right, f"{self} got {self._given}, not {self._right}"
+
+    def failed(self, failure: Failure) -> None:
+        self.end("failed")
+        self.failure = failure
+
+    def __str__(self) -> str:
+        return self.call.prompts[0].name

@@ -1,0 +1,59 @@
+"""A model with the one property that matters here: each token depends on all the KV before it."""
+
+from collections.abc import Sequence
+
+import attrs
+
+from bulkhead.messages.requests import Sampling
+from bulkhead.messages.steps import NOT_FINITE
+
+ORDINARY_TOKENS = 500
+POISON, TRAP, OVERFLOW, TOKENIZER_BANE, SCHEDULER_BANE = range(ORDINARY_TOKENS, ORDINARY_TOKENS + 5)
+"""The model never draws these. In a prompt, POISON faults every step once it has been injected,
+TRAP faults the step that computes it, OVERFLOW has KV that is not finite, and a bane ends the actor
+that is given it."""
+
+NAN = -1
+"""No hash has this value."""
+
+
+def key_value(context: list[int], token: int) -> int:
+    return NAN if token == OVERFLOW or NAN in context else hash((*context, token))
+
+
+def draw(context: list[int], sampling: Sampling) -> int:
+    if NAN in context:
+        return NOT_FINITE
+    noise = (sampling.seed, sampling.choice) if sampling.temperature else ()
+    return hash((*context, *noise)) % ORDINARY_TOKENS
+
+
+def continuation(prompt: Sequence[int], sampling: Sampling) -> list[int]:
+    """What an undisturbed request draws, if no stop ends it early."""
+    context: list[int] = []
+    for token in prompt:
+        context.append(key_value(context, token))
+    output = []
+    for _ in range(sampling.max_tokens):
+        output.append(token := draw(context, sampling))
+        context.append(key_value(context, token))
+    return output
+
+
+def spell(tokens: Sequence[int]) -> str:
+    """So few letters that the start of a stop string is often held back."""
+    return "".join(["abcd"[token % 4] for token in tokens])
+
+
+@attrs.frozen
+class Speller:
+    """The detokenizer."""
+
+    def push(self, token: int) -> str:
+        return spell([token])
+
+    def unsettled(self, limit: int) -> str:
+        return ""
+
+    def flush(self) -> str:
+        return ""

@@ -1,0 +1,94 @@
+"""One seed, from the first spawn to the judgement."""
+
+from collections import Counter
+from random import Random
+
+from bulkhead.messages.base import Message, Role
+from bulkhead.messages.faults import Inject, Interrupted, Verdict
+from bulkhead.messages.lifecycle import ServerStatus
+from bulkhead.testing.simulation import model
+from bulkhead.testing.simulation.clients import Client
+from bulkhead.testing.simulation.executor import Executor
+from bulkhead.testing.simulation.judge import Judge
+from bulkhead.testing.simulation.saboteur import Saboteur
+from bulkhead.testing.simulation.scenario import Scenario
+from bulkhead.testing.simulation.server import Server
+from bulkhead.testing.simulation.shells import GatewayProcess
+from bulkhead.testing.simulation.world import Trace, World
+
+MOST_EVENTS = 100_000
+LONGEST_QUIET_S = 1300.0
+"""Outlasts the restart budget's window, and then the longest back-off."""
+
+
+class SimulationFailed(AssertionError):
+    pass
+
+
+def simulate(seed: int, *, trace: Trace | None = None) -> Counter[str]:
+    """Returns a tally of what happened in the seed's run, or raises `SimulationFailed`."""
+    rng = Random(seed)
+    world = World(Scenario.draw(rng), rng, trace)
+    if trace:
+        trace(str(world.scenario))
+    try:
+        Run(world).play()
+    except Exception as error:
+        raise SimulationFailed(f"seed {seed}: {type(error).__name__}: {error}") from error
+    return world.seen
+
+
+class Run:
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._server = Server(world)
+        self._saboteur = Saboteur(world, self._server)
+        self._clients = [Client(call) for call in world.scenario.calls]
+        self._harm_start = world.rng.random() < 0.02
+        """Seldom, because a death before the server has been ready ends the run."""
+        self._status = ServerStatus("starting")
+        world.on_delivery = self._watch
+
+    def play(self) -> None:
+        world, server = self._world, self._server
+        server.tick()
+        quiet_s = 1.0
+        for _ in range(MOST_EVENTS):
+            if server.exit:
+                break
+            if world.step():
+                continue
+            # Nothing is on its way. All that may rightly wait for the clock is a standby.
+            assert not any(client.ending is None for client in self._clients), "the server is stuck"
+            if len(server.running(Executor)) > world.scenario.config.supervisor.standbys:
+                break
+            assert quiet_s < 2 * LONGEST_QUIET_S, "a standby is never replaced"
+            world.at(world.now + quiet_s, server.tick)
+            quiet_s *= 2
+        else:
+            raise AssertionError("the server never comes to rest")
+        Judge(world, server, self._clients).check()
+
+    def _watch(self, message: Message) -> None:
+        world = self._world
+        if world.seen["ready"] or self._harm_start:
+            self._saboteur.watch(message)
+        if isinstance(message, ServerStatus):
+            self._note_status(message)
+        elif isinstance(message, Verdict) and message.isolate:
+            world.note("isolation")
+        elif isinstance(message, Interrupted) and message.never_served:
+            world.note("death during verification")
+
+    def _note_status(self, status: ServerStatus) -> None:
+        world, before, self._status = self._world, self._status, status
+        if len(status.degraded) != len(before.degraded):
+            world.note("ladder: down" if status.degraded > before.degraded else "ladder: up")
+        if status.state == "failing" != before.state:
+            world.note("failing")
+        if status.state not in ("starting", "draining") and not world.seen["ready"]:
+            world.note("ready")
+            for gateway in self._server.running(GatewayProcess):
+                gateway.send(Role.SUPERVISOR, Inject("poison", token_id=model.POISON))
+            for client in self._clients:
+                world.at(world.now + client.call.arrives_s, self._server.connect, client)

@@ -1,0 +1,87 @@
+"""Brings about a scenario's mishaps, one after the other, each on its cue."""
+
+from collections import deque
+from typing import assert_never
+
+from bulkhead.messages.base import OPERATOR_EPOCH, Message
+from bulkhead.messages.faults import FaultKind
+from bulkhead.messages.lifecycle import Restart, Stop
+from bulkhead.testing.simulation import model
+from bulkhead.testing.simulation.executor import Executor
+from bulkhead.testing.simulation.scenario import AMPLE_DRAIN_S, Harm, Mishap
+from bulkhead.testing.simulation.server import Server
+from bulkhead.testing.simulation.world import QUICK_S, World
+
+PATIENCE = 60
+"""How many messages a mishap waits for its cue."""
+
+EXECUTOR_FAULTS = [
+    FaultKind.ILLEGAL_ACCESS,
+    FaultKind.DEVICE_ASSERT,
+    FaultKind.OUT_OF_MEMORY,
+    FaultKind.HANG,
+]
+
+
+class Saboteur:
+    def __init__(self, world: World, server: Server) -> None:
+        self._world, self._server = world, server
+        self._mishaps = deque(world.scenario.mishaps)
+        self._cues = self._waited = 0
+
+    def watch(self, message: Message) -> None:
+        if not self._mishaps:
+            return
+        self._cues += isinstance(message, self._mishaps[0].cue)
+        self._waited += 1
+        if self._cues == self._mishaps[0].count or self._waited == PATIENCE:
+            self._cues = self._waited = 0
+            self._world.within(QUICK_S, self._strike, self._mishaps.popleft())
+
+    def _strike(self, mishap: Mishap) -> None:
+        world, rng = self._world, self._world.rng
+        children = [each for each in self._server.children.values() if each.running]
+        victims = [each for each in children if each.role is mishap.role] or children
+        writers = [each for each in self._server.running(Executor) if each.pool.writer is each]
+        match mishap.harm:
+            case Harm.RESTART:
+                world.note(f"restart: {mishap.role}")
+                self._command(Restart(mishap.role))
+            case Harm.STOP:
+                world.note("stop")
+                self._command(Stop())
+            case _ if not victims:
+                pass
+            case Harm.KILL:
+                rng.choice(victims).kill(from_outside=True)
+            case Harm.FREEZE:
+                rng.choice(victims).freeze()
+            case Harm.FAULT:
+                on_device = isinstance(victim := rng.choice(victims), Executor)
+                victim.fault(rng.choice(EXECUTOR_FAULTS) if on_device else FaultKind.EXCEPTION)
+            case _ if not writers:
+                pass
+            case Harm.SCRIBBLE:
+                writers[0].stray(rng.choice(EXECUTOR_FAULTS))
+            case Harm.SPOIL_MEMORY:
+                writers[0].pool.spoiled = True
+                writers[0].fault(FaultKind.ILLEGAL_ACCESS)
+            case Harm.NAN:
+                world.note("transient NaN")
+                self._spoil(writers[0])
+            case _:
+                assert_never(mishap.harm)
+
+    def _spoil(self, executor: Executor) -> None:
+        """What the next step computes, or a slot that was sound when it was written."""
+        rng, slots = self._world.rng, executor.pool.slots
+        if rng.random() < 0.6:
+            executor.spoil_next_step = True
+        else:
+            slots[rng.randrange(len(slots))] = model.NAN
+
+    def _command(self, command: Restart | Stop) -> None:
+        self._server.deliver(OPERATOR_EPOCH, command)
+        # The supervisor gets no regular ticks here, so it is woken for the deadline.
+        if (wait_s := self._world.scenario.config.supervisor.drain_timeout_s) < AMPLE_DRAIN_S:
+            self._world.at(self._world.now + wait_s, self._server.tick)

@@ -1,0 +1,144 @@
+"""The real cores of the gateway, the tokenizer and the scheduler, each in a simulated process."""
+
+from collections import deque
+
+from bulkhead.actors.scheduler.core import Scheduler
+from bulkhead.actors.scheduler.planner import Planner
+from bulkhead.actors.supervisor.effects import Spawn
+from bulkhead.actors.tokenizer.router import Router
+from bulkhead.gateway.ledger import Ledger
+from bulkhead.gateway.orders import Order
+from bulkhead.messages.base import Role, pack, unpack
+from bulkhead.messages.faults import FaultKind
+from bulkhead.messages.inboxes import ToGateway, ToScheduler, ToTokenizer
+from bulkhead.messages.lifecycle import (
+    Drained,
+    IncidentsChanged,
+    MakeWay,
+    Ready,
+    ServerStatus,
+    Shutdown,
+)
+from bulkhead.messages.requests import Encode, Encoded, Generate, Submit
+from bulkhead.testing.simulation import model
+from bulkhead.testing.simulation.clients import Client
+from bulkhead.testing.simulation.scenario import AMPLE_DRAIN_S
+from bulkhead.testing.simulation.world import End, Process, World
+
+UNNAMED_CULPRIT = (-1, 0)
+"""Only deaths of executors are counted against each request."""
+
+
+class GatewayProcess(Process[ToGateway]):
+    def __init__(self, world: World, order: Spawn, backlog: deque[Client]) -> None:
+        super().__init__(world, order.role, order.epoch)
+        self.ledger = Ledger(order.config, order.epoch)
+        self._backlog = backlog
+        self._clients: list[Client] = []
+        self._informed = self._making_way = self._owes_drained = False
+
+    def start(self) -> None:
+        self.send(Role.SUPERVISOR, Ready())
+
+    def receive(self, message: ToGateway) -> None:
+        match message:
+            case IncidentsChanged():
+                return
+            case MakeWay():
+                self._making_way = self._owes_drained = True
+                return
+            case ServerStatus():
+                self._informed = True
+                if message.state == "draining" and self.ledger.status.state != "draining":
+                    self._owes_drained = True
+            case Shutdown():
+                self._owes_drained = True
+        self.ledger.receive(message, self.world.now)
+
+    def advance(self) -> None:
+        while self._backlog and self._informed and not self._making_way:
+            self._clients.append(client := self._backlog.popleft())
+            order = client.call_on(self.ledger)
+            if (patience_s := client.call.patience_s) is not None:
+                self.world.at(self.world.now + patience_s, self._hang_up, client, order)
+        self.send_all(self.ledger.advance(self.world.now))
+        if self._owes_drained and not self.ledger.live:
+            self._owes_drained = False
+            self.send(Role.SUPERVISOR, Drained())
+
+    def halt(self, end: End | None) -> None:
+        super().halt(end)
+        patient = self.world.scenario.config.supervisor.drain_timeout_s == AMPLE_DRAIN_S
+        for client in self._clients:
+            if client.ending is None:
+                assert end or not patient, "a healthy gateway was ended with a reply unwritten"
+                client.end("dropped")
+
+    def _hang_up(self, client: Client, order: Order) -> None:
+        if client.ending is None:
+            client.end("cancelled")
+            self.ledger.cancel(order)
+            self.advance()
+
+
+class TokenizerProcess(Process[ToTokenizer]):
+    def __init__(self, world: World, order: Spawn) -> None:
+        super().__init__(world, order.role, order.epoch)
+        self.router = Router(lambda prompt, skip_special: model.Speller())
+
+    def start(self) -> None:
+        self.send(Role.SUPERVISOR, Ready())
+
+    def receive(self, message: ToTokenizer) -> None:
+        if isinstance(message, Encode):
+            assert isinstance(message.prompt, str)
+            tokens = [int(word) for word in message.prompt.split()]
+            if model.TOKENIZER_BANE in tokens:
+                self.fault(FaultKind.EXCEPTION, [UNNAMED_CULPRIT])
+            self.send(Role.GATEWAY, Encoded(message.ticket, pack(tokens)))
+        elif isinstance(message, Generate) and _holds(message.submit, model.TOKENIZER_BANE):
+            self.fault(FaultKind.EXCEPTION, [UNNAMED_CULPRIT])
+        else:
+            self.send_all(self.router.receive(message))
+
+
+class SchedulerProcess(Process[ToScheduler]):
+    def __init__(self, world: World, order: Spawn) -> None:
+        super().__init__(world, order.role, order.epoch)
+        self.scheduler = Scheduler(order.config)
+        self._depth = order.config.limits.steps_in_flight
+
+    def start(self) -> None:
+        self.send(Role.SUPERVISOR, Ready())
+
+    def receive(self, message: ToScheduler) -> None:
+        if isinstance(message, Submit) and _holds(message, model.SCHEDULER_BANE):
+            self.fault(FaultKind.EXCEPTION, [UNNAMED_CULPRIT])
+        else:
+            self.send_all(self.scheduler.receive(message, self.world.now))
+            check_pages(self.scheduler.planner)
+
+    def advance(self) -> None:
+        if outgoing := self.scheduler.advance(self.world.now):
+            self.send_all(outgoing)
+            check_pages(self.scheduler.planner)
+            assert len(self.scheduler.planner.flights) <= self._depth, "too many steps in flight"
+
+
+def check_pages(planner: Planner) -> None:
+    """Each page is in exactly one place: free, cached, shared, one lease's own, or one step's."""
+    pages = planner.pages.unheld()
+    shared = set()
+    for request in planner.seated:
+        lease = request.lease
+        shared.update(lease.nodes)
+        pages += lease.pages[len(lease.nodes) :]
+    pages += [node.page for node in shared]
+    for flight in planner.flights:
+        pages += flight.displaced_pages
+    pages.sort()
+    assert pages == list(range(1, planner.pages.total + 1)), f"pages are not conserved: {pages}"
+
+
+def _holds(submit: Submit, token: int) -> bool:
+    return token in unpack(submit.prompt)

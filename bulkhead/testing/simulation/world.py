@@ -1,0 +1,185 @@
+"""Simulated time, links and processes."""
+
+import heapq
+import itertools
+import math
+import signal
+from collections import Counter
+from collections.abc import Callable, Iterable
+from random import Random
+from typing import Generic, Protocol, TypeAlias
+
+import attrs
+
+from bulkhead.actors.roster import M, Roster
+from bulkhead.messages.base import SUPERVISOR_EPOCH, Epoch, Message, Outgoing, Role
+from bulkhead.messages.faults import Faulted, FaultKind
+from bulkhead.testing.simulation.scenario import Scenario
+
+Trace: TypeAlias = Callable[[str], object]
+
+QUICK_S = 0.001
+START_S = (0.005, 0.02)
+SLOW_S = 0.04
+
+
+class Inbox(Protocol):
+    def deliver(self, sender: Epoch, message: Message) -> None: ...
+
+
+@attrs.frozen
+class End:
+    """Why a process really died, for comparison with whom the server blames."""
+
+    role: Role
+    kind: FaultKind
+    culprits: frozenset[tuple[int, int]] = frozenset()
+    """The seed and choice of each request that caused it."""
+
+
+@attrs.define
+class World:
+    scenario: Scenario
+    rng: Random
+    trace: Trace | None
+    on_delivery: Callable[[Message], None] = lambda _: None
+    on_exit: Callable[[Epoch, int], None] = lambda *_: None
+    now: float = 0.0
+    inboxes: dict[Epoch, Inbox] = attrs.field(factory=dict)
+    ends: dict[Epoch, End] = attrs.field(factory=dict)
+    seen: Counter[str] = attrs.field(factory=Counter)
+    _agenda: list[tuple[float, int, Callable[..., None], tuple[object, ...]]] = attrs.Factory(list)
+    _order: "itertools.count[int]" = attrs.field(factory=itertools.count)
+    _last_arrivals: dict[tuple[Epoch, Epoch], float] = attrs.field(factory=dict)
+    _cut_off: dict[Epoch, float] = attrs.field(factory=dict)
+
+    def at(self, time: float, action: Callable[..., None], *arguments: object) -> None:
+        heapq.heappush(self._agenda, (time, next(self._order), action, arguments))
+
+    def within(self, seconds: float, action: Callable[..., None], *arguments: object) -> None:
+        self.at(self.now + seconds * self.rng.random(), action, *arguments)
+
+    def step(self) -> bool:
+        """Runs the next event, if there is one."""
+        if not self._agenda:
+            return False
+        self.now, _, action, arguments = heapq.heappop(self._agenda)
+        action(*arguments)
+        return True
+
+    def note(self, what: str) -> None:
+        self.seen[what] += 1
+        if self.trace:
+            self.trace(f"{self.now * 1000:9.2f}  {what}")
+
+    def post(self, sender: Epoch, to: Epoch, message: Message) -> None:
+        """Each link keeps its order. Nothing orders one link against another."""
+        random = self.rng.random
+        delay_s = random() * (SLOW_S if random() < self.scenario.slow_share else QUICK_S)
+        arrival = max(self.now + delay_s, self._last_arrivals.get((sender, to), 0.0))
+        self._last_arrivals[sender, to] = arrival
+        self.at(arrival, self._arrive, sender, to, message)
+
+    def cut_off(self, sender: Epoch) -> None:
+        """Loses what a killed process had not yet flushed."""
+        self._cut_off.setdefault(sender, self.now + self.rng.choice([0, QUICK_S / 2, math.inf]))
+
+    def _arrive(self, sender: Epoch, to: Epoch, message: Message) -> None:
+        if to in self.inboxes and self.now <= self._cut_off.get(sender, math.inf):
+            if self.trace:
+                self.trace(f"{self.now * 1000:9.2f}  {sender} > {to}  {message}")
+            self.inboxes[to].deliver(sender, message)
+            self.on_delivery(message)
+
+
+class Process(Generic[M]):
+    """Stands in for `Mailbox` and `Actor.live`."""
+
+    def __init__(self, world: World, role: Role, epoch: Epoch) -> None:
+        self.world, self.role, self.epoch = world, role, epoch
+        self.roster: Roster[M] = Roster()
+        self.started = False
+        self.running = True
+        self._exiting = False
+        world.inboxes[epoch] = self
+        world.at(world.now + world.rng.uniform(*START_S), self._start)
+
+    def start(self) -> None:
+        """Says `Ready`."""
+        raise NotImplementedError
+
+    def receive(self, message: M) -> None:
+        raise NotImplementedError
+
+    def advance(self) -> None:
+        """Ends a burst."""
+
+    def deliver(self, sender: Epoch, message: Message) -> None:
+        for admitted in self.roster.admit(sender, message):  # type: ignore[arg-type]
+            if self.running:
+                self.receive(admitted)
+        if self.world.rng.random() < 0.8:
+            self._end_burst()
+        else:
+            self.world.within(QUICK_S, self._end_burst)
+
+    def send_all(self, outgoing: Iterable[Outgoing]) -> None:
+        for role, message in outgoing:
+            self.send(role, message)
+
+    def send(self, role: Role, message: Message) -> None:
+        if self.running:
+            for epoch in self.roster.epochs(role):
+                self.world.post(self.epoch, epoch, message)
+
+    def fault(self, kind: FaultKind, culprits: Iterable[tuple[int, int]] = ()) -> None:
+        self.die(Faulted(kind, f"a simulated {kind}"), culprits)
+
+    def die(self, last_words: Faulted, culprits: Iterable[tuple[int, int]] = ()) -> None:
+        """Reports, and waits to be killed. Or, as on a CPU, is ended by a signal."""
+        if last_words.kind is FaultKind.ILLEGAL_ACCESS and self.world.rng.random() < 0.3:
+            self.world.cut_off(self.epoch)
+            self._exit(-signal.SIGSEGV)
+        else:
+            self.send(Role.SUPERVISOR, last_words)
+        self.halt(End(self.role, last_words.kind, frozenset(culprits)))
+
+    def freeze(self) -> None:
+        self.halt(End(self.role, FaultKind.STOPPED))
+        found = Faulted(FaultKind.STOPPED, "the process is stopped")
+        self.world.post(self.epoch, SUPERVISOR_EPOCH, found)  # as `Liveness` would, in its name
+
+    def kill(self, *, from_outside: bool = False) -> None:
+        if self.running:
+            self.world.cut_off(self.epoch)
+            self.halt(End(self.role, FaultKind.KILL) if from_outside else None)
+        self._exit(-signal.SIGKILL)
+
+    def halt(self, end: End | None) -> None:
+        """`end` is None if the supervisor chose to replace it."""
+        self.running = False
+        if end is not None:
+            self.world.ends[self.epoch] = end
+            self.world.note(f"death: {self.role}" + ("" if self.started else ", starting"))
+
+    def gone(self) -> None:
+        """Its last moment."""
+
+    def _start(self) -> None:
+        if self.running:
+            self.start()
+            self.started = True
+
+    def _end_burst(self) -> None:
+        if self.running:
+            self.advance()
+
+    def _exit(self, status: int) -> None:
+        if not self._exiting:
+            self._exiting = True
+            self.world.within(SLOW_S / 4, self._reap, status)
+
+    def _reap(self, status: int) -> None:
+        self.gone()
+        del self.world.inboxes[self.epoch]
+        self.world.on_exit(self.epoch, status)

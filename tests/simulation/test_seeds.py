@@ -1,0 +1,87 @@
+import os
+import subprocess
+import sys
+from collections import Counter
+
+import torch
+
+from bulkhead.actors.scheduler.pages import Pages
+from bulkhead.actors.scheduler.planner import Planner
+from bulkhead.gpu import rows as real
+from bulkhead.testing import simulate
+from bulkhead.testing.simulation import rows as simulated
+
+SEEDS = range(1500)
+
+PATHS = [
+    *(f"death: {role}" for role in ["gateway", "tokenizer", "scheduler", "executor", "standby"]),
+    *(f"death: {role}, starting" for role in ["tokenizer", "scheduler", "standby"]),
+    *(f"restart: {role}" for role in ["gateway", "tokenizer", "scheduler", "executor", "standby"]),
+    *(f"client: {ending}" for ending in ["completed", "cancelled", "dropped", "not finite"]),
+    *(f"client: {ending}" for ending in ["convicted", "refused again", "turned away", "shut out"]),
+    *(f"exit: {cause}" for cause in ["drained", "budget spent", "no executor", "could not start"]),
+    *("death during verification", "write by a dying executor", "bad pages found", "isolation"),
+    *("ladder: down", "ladder: up", "failing", "transient NaN", "crash dump"),
+    *("preemption", "eviction", "prefix hit", "twin", "displaced page", "suspect was waiting"),
+]
+
+
+def test_every_seed_holds_and_together_they_reach_every_path(monkeypatch):
+    seen = Counter()
+
+    def spy(owner, method, path, *, before=lambda *_: True, after=lambda _: True):
+        original = getattr(owner, method)
+
+        def counted(*arguments):
+            applies = before(*arguments)
+            result = original(*arguments)
+            seen[path] += bool(applies and after(result))
+            return result
+
+        monkeypatch.setattr(owner, method, counted)
+
+    spy(Planner, "_preempt", "preemption")
+    spy(Planner, "_has_twin", "twin", after=bool)
+    spy(Planner, "plan_alone", "suspect was waiting", before=lambda it, who: who not in it.seated)
+    spy(Pages, "lease", "prefix hit", after=lambda lease: lease and lease.nodes)
+    spy(Pages, "publish", "displaced page", after=bool)
+    spy(
+        Pages,
+        "grow",
+        "eviction",
+        before=lambda pages, lease, count: count - len(lease.pages) > pages.free,
+        after=bool,
+    )
+    for seed in SEEDS:
+        seen += simulate(seed)
+    assert [path for path in PATHS if not seen[path]] == []
+    assert seen["client: completed"] > 2 * len(SEEDS)
+
+
+def test_the_real_host_check_accepts_every_simulated_step(monkeypatch):
+    apply, twins, steps = simulated.Rows.apply, {}, []
+
+    def apply_to_both(rows, step):
+        if id(rows) not in twins:  # `rows` is kept, so that its id is not reused
+            twins[id(rows)] = rows, real.Rows(rows.limits, 512, torch.device("cpu"))
+        checked = twins[id(rows)][1].apply(step, rows.pool_pages)
+        batch = apply(rows, step)
+        assert checked.length_upper_bounds.tolist() == [row.length + n for row, n in batch]
+        steps.append(step)
+        return batch
+
+    monkeypatch.setattr(simulated.Rows, "apply", apply_to_both)
+    for seed in range(60):
+        simulate(seed)
+    assert len(steps) > 1000
+
+
+def test_a_seed_replays_exactly_in_another_process():
+    lines = []
+    for seed in range(5):
+        simulate(seed, trace=lines.append)
+    command = [sys.executable, "-m", "bulkhead.testing.simulation", "--seeds", "0", "5", "--trace"]
+    environment = os.environ | {"PYTHONHASHSEED": "1"}
+    printed = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    assert printed.stdout.splitlines()[: len(lines)] == lines
+    assert "0 of 5 seeds failed" in printed.stdout
