@@ -1,5 +1,7 @@
 import os
 
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as in an executor; read when torch loads
+
 import pytest
 import torch
 from huggingface_hub import snapshot_download

@@ -15,20 +15,23 @@ def unbound(*shape: int) -> nn.Parameter:
 
 
 class Linear(nn.Module):
-    def __init__(self, inputs: int, outputs: int, *, bias: bool = False) -> None:
+    def __init__(self, inputs: int, outputs: int, kernels: Kernels, *, bias: bool = False) -> None:
         super().__init__()
+        self.kernels = kernels
         self.weight = unbound(outputs, inputs)
         self.bias = unbound(outputs) if bias else None
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return F.linear(hidden, self.weight, self.bias)
+        return self.kernels.linear(hidden, self.weight, self.bias)
 
 
 class FusedLinear(Linear):
     """Sibling projections of a checkpoint, by name and width, as one matrix product."""
 
-    def __init__(self, inputs: int, parts: dict[str, int], *, bias: bool = False) -> None:
-        super().__init__(inputs, sum(parts.values()), bias=bias)
+    def __init__(
+        self, inputs: int, parts: dict[str, int], kernels: Kernels, *, bias: bool = False
+    ) -> None:
+        super().__init__(inputs, sum(parts.values()), kernels, bias=bias)
         self.parts = parts
 
 

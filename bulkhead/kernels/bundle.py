@@ -4,10 +4,11 @@ from bulkhead.kernels.reference import checksum, layers, rows, sampling
 
 
 class Kernels:
-    """The references. `fused.bundle.FusedKernels` overrides each of them."""
+    """The references. `FusedKernels` overrides all but `linear`, which is cuBLAS."""
 
     locate = staticmethod(rows.locate)
     append = staticmethod(rows.append)
+    linear = staticmethod(layers.linear)
     add_rms_norm = staticmethod(layers.add_rms_norm)
     silu_mul = staticmethod(layers.silu_mul)
     rotate_and_store = staticmethod(layers.rotate_and_store)

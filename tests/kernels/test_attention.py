@@ -52,7 +52,8 @@ def by_definition(queries, keys, values, tables, sequences):
 
 def run_fused(queries, keys, values, tables, sequences, programs=None):
     lines = np.array(sequences.offsets.diff().tolist()) * (queries.shape[1] // keys.shape[1])
-    tiling = fused.choose_tiling(lines.max(), keys.shape[2] * keys.itemsize)
+    tilings = fused.tilings_for(keys.shape[2] * keys.itemsize, keys.device)
+    tiling = fused.choose_tiling(tilings, lines.max())
     if programs:
         tiling = fused.Tiling(tiling.lines, tiling.keys, tiling.warps, tiling.stages, programs)
     tiles = torch.as_tensor(fused.cut_tiles(lines, 0, tiling))

@@ -14,5 +14,7 @@ def executor_environment(config: Config) -> dict[str, str]:
         "FLASHINFER_WORKSPACE_BASE": str(kernels / "flashinfer"),
         # Steps of ever-changing size would otherwise fragment memory far past the measured peak.
         "PYTORCH_ALLOC_CONF": "expandable_segments:True",
+        # Threads that spin for a sibling without a core make a busy host ten times slower.
+        "OMP_WAIT_POLICY": "PASSIVE",
         **os.environ,
     }

@@ -16,7 +16,8 @@ class TritonBackend:
         model = config.model
         self._tables = tables
         self._group = model.query_heads // model.kv_heads
-        self._head_bytes = model.head_dim * getattr(torch, config.executor.dtype).itemsize
+        head_bytes = model.head_dim * getattr(torch, config.executor.dtype).itemsize
+        self._tilings = attention.tilings_for(head_bytes, tables.lengths.device)
         most_tiles = config.limits.step_tokens * self._group
         self._tile_buffers = [tables.lengths.new_empty(most_tiles, 2) for _ in range(2)]
 
@@ -25,7 +26,7 @@ class TritonBackend:
         parts = slice(0, batch.decodes), slice(batch.decodes, None)
         for part, buffer in zip(parts, self._tile_buffers, strict=True):
             if len(lines := batch.counts[part] * self._group):
-                tiling = attention.choose_tiling(int(lines.max()), self._head_bytes)
+                tiling = attention.choose_tiling(self._tilings, int(lines.max()))
                 tiles = overwrite(buffer, attention.cut_tiles(lines, part.start, tiling))
                 launches.append((tiles, tiling))
 

@@ -1,7 +1,6 @@
 """Llama. Qwen2 is Llama with a bias on q, k and v; Qwen3, with a norm on each q and k head."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bulkhead.gpu.batch import Batch
@@ -16,8 +15,8 @@ class Attention(nn.Module):
         self.spec, self.kernels, self.layer = spec, kernels, layer
         query_width, kv_width = spec.query_heads * spec.head_dim, spec.kv_heads * spec.head_dim
         parts = {"q_proj": query_width, "k_proj": kv_width, "v_proj": kv_width}
-        self.qkv_proj = FusedLinear(spec.width, parts, bias=spec.qkv_bias)
-        self.o_proj = Linear(query_width, spec.width, bias=spec.output_bias)
+        self.qkv_proj = FusedLinear(spec.width, parts, kernels, bias=spec.qkv_bias)
+        self.o_proj = Linear(query_width, spec.width, kernels, bias=spec.output_bias)
         if spec.qk_norm:
             self.q_norm, self.k_norm = Scale(spec.head_dim), Scale(spec.head_dim)
 
@@ -35,8 +34,8 @@ class MLP(nn.Module):
         super().__init__()
         self.kernels = kernels
         parts = {"gate_proj": spec.mlp_width, "up_proj": spec.mlp_width}
-        self.gate_up_proj = FusedLinear(spec.width, parts, bias=spec.mlp_bias)
-        self.down_proj = Linear(spec.mlp_width, spec.width, bias=spec.mlp_bias)
+        self.gate_up_proj = FusedLinear(spec.width, parts, kernels, bias=spec.mlp_bias)
+        self.down_proj = Linear(spec.mlp_width, spec.width, kernels, bias=spec.mlp_bias)
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.down_proj(self.kernels.silu_mul(self.gate_up_proj(hidden)))
@@ -59,7 +58,7 @@ class Layer(nn.Module):
 class Llama(nn.Module):
     def __init__(self, spec: ModelSpec, kernels: Kernels, rope: Tensor) -> None:
         super().__init__()
-        self.rope = rope
+        self.kernels, self.rope = kernels, rope
         self.embed_tokens = Embedding(spec.vocab_size, spec.width)
         self.layers = nn.ModuleList(Layer(spec, kernels, index) for index in range(spec.layers))
         self.norm = AddNorm(spec, kernels)
@@ -73,4 +72,4 @@ class Llama(nn.Module):
         for layer in self.layers:
             update = layer(update, residual, angles, batch)
         hidden = self.norm(update, residual).index_select(0, batch.last_tokens)
-        return F.linear(hidden, (self.lm_head or self.embed_tokens).weight)
+        return self.kernels.linear(hidden, (self.lm_head or self.embed_tokens).weight)

@@ -34,21 +34,32 @@ class Tiling:
 
 
 TILINGS = (
-    Tiling(lines=16, keys=64, warps=4, stages=3, programs=512),
-    Tiling(lines=64, keys=64, warps=4, stages=3, programs=256),
-    Tiling(lines=128, keys=64, warps=8, stages=3, programs=128),
+    Tiling(lines=16, keys=64, warps=4, stages=2, programs=512),
+    Tiling(lines=64, keys=64, warps=4, stages=2, programs=256),
+    Tiling(lines=128, keys=64, warps=8, stages=5, programs=128),
 )
 """Tuned on an H100 by `benchmarks/attention.py`, for 16-bit heads of 128."""
 
-TUNED_HEAD_BYTES = 256
 
+def tilings_for(head_bytes: int, device: torch.device) -> tuple[Tiling, ...]:
+    """The tuned ones, cut down where they would not fit in shared memory."""
+    shared_bytes = math.inf
+    if device.type == "cuda":
+        shared_bytes = torch.cuda.get_device_properties(device).shared_memory_per_block_optin
 
-def choose_tiling(lines: int, head_bytes: int) -> Tiling:
-    """For sequences of at most `lines` query lines."""
-    tiling = next((each for each in TILINGS if lines <= each.lines), TILINGS[-1])
-    if head_bytes > TUNED_HEAD_BYTES:  # the tuned tiles would not fit in shared memory
+    def fitted(tiling: Tiling) -> Tiling:
+        buffers = tiling.stages // 2 + 1  # of keys and of values; every other stage loads page ids
+        needed = head_bytes * (tiling.lines + 2 * tiling.keys * buffers)
+        if head_bytes <= 256 and needed <= shared_bytes:
+            return tiling
         return attrs.evolve(tiling, lines=min(tiling.lines, 32), keys=32, warps=4, stages=1)
-    return tiling
+
+    return tuple(map(fitted, TILINGS))
+
+
+def choose_tiling(tilings: tuple[Tiling, ...], lines: int) -> Tiling:
+    """For sequences of at most `lines` query lines."""
+    return next((each for each in tilings if lines <= each.lines), tilings[-1])
 
 
 def cut_tiles(lines: NDArray[np.int64], first_sequence: int, tiling: Tiling) -> NDArray[np.int32]:

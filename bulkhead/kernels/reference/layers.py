@@ -1,8 +1,17 @@
-"""What lies between a layer's matrix products."""
+"""A layer's matrix products, and what lies between them."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+
+def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """[tokens, inputs] times the transpose of [outputs, inputs]."""
+    if len(hidden) > 1 or not hidden.is_cpu:
+        return F.linear(hidden, weight, bias)
+    # oneDNN repacks the weights on every call, which for one token doubles the time.
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
+        return F.linear(hidden, weight, bias)
 
 
 def add_rms_norm(update: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
