@@ -103,7 +103,9 @@ class Mailbox(Generic[M]):
         self.epoch = port.epoch
         self._port = port
         self._roster: Roster[M] = Roster()
+        # Kept here, not in the iterator, so that leaving a burst early loses nothing.
         self._arrived: deque[tuple[Epoch, M]] = deque()
+        self._admitted: deque[M] = deque()
 
     def send(self, role: Role, message: Message) -> None:
         """To every live peer of that role, which may be none."""
@@ -118,13 +120,16 @@ class Mailbox(Generic[M]):
         return self
 
     async def __anext__(self) -> Iterator[M]:
-        if not self._arrived:
+        if not (self._arrived or self._admitted):
             self._arrived.extend(await self._port.receive())
         return self._deliver()
 
     def _deliver(self) -> Iterator[M]:
-        while self._arrived:
-            for message in self._roster.admit(*self._arrived.popleft()):
-                if isinstance(message, PeerDown):
-                    self._port.forget(message.epoch)
-                yield message
+        while self._arrived or self._admitted:
+            if not self._admitted:
+                self._admitted += self._roster.admit(*self._arrived.popleft())
+                continue
+            message = self._admitted.popleft()
+            if isinstance(message, PeerDown):
+                self._port.forget(message.epoch)
+            yield message
