@@ -38,8 +38,8 @@ class Child:
     epoch: Epoch
     config: Config
     born: float
-    makes_memory: bool = False
-    """It loads the weights from disk, instead of mapping what is held."""
+    reloads: bool = False
+    """It makes the memory anew, because what was held has been dropped."""
     state: State = State.STARTING
     pid: int | None = None
     fenced: bool = False
@@ -55,6 +55,7 @@ class Crew:
         self.memory: HeldMemory | None = None
         self.last_epoch = SUPERVISOR_EPOCH
         self._effects = effects
+        self._memory_was_dropped = False
 
     def all(self, role: Role, *states: State) -> list[Child]:
         """In any state, if none is given."""
@@ -75,11 +76,12 @@ class Crew:
     def spawn(self, role: Role, config: Config, now: float) -> None:
         self.last_epoch += 1
         memory = self.memory if role is Role.STANDBY else None
-        makes_memory = role is Role.STANDBY and memory is None
-        child = self.children[self.last_epoch] = Child(
-            role, self.last_epoch, config, now, makes_memory
-        )
+        reloads = role is Role.STANDBY and memory is None and self._memory_was_dropped
+        child = self.children[self.last_epoch] = Child(role, self.last_epoch, config, now, reloads)
         self._effects.append(Spawn(role, child.epoch, config, memory))
+
+    def drop_memory(self) -> None:
+        self.memory, self._memory_was_dropped = None, True
 
     def introduce(self, child: Child) -> None:
         for role in PEERS[child.role]:

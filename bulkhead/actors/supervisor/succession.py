@@ -87,8 +87,9 @@ class Succession:
 
     def heir_failed(self, heir: Child) -> str | None:
         """An executor could not start serving. Returns what is tried next, if anything is left."""
-        self.failing, self._crew.memory = True, None
-        if heir.makes_memory:
+        self.failing = True
+        self._crew.drop_memory()
+        if heir.reloads:
             return self.step_down()
         self._start_over()
         return "the held memory is dropped, and the weights are loaded from disk"

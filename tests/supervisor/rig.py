@@ -1,0 +1,106 @@
+import signal
+
+from bulkhead.actors.supervisor.core import Supervisor
+from bulkhead.actors.supervisor.crew import State
+from bulkhead.actors.supervisor.effects import Exit, Kill, Send, Spawn, Store
+from bulkhead.messages.base import OPERATOR_EPOCH, Role
+from bulkhead.messages.faults import Faulted, FaultKind, Interrupted, Involved, Verdict
+from bulkhead.messages.lifecycle import HeldMemory, Ready, ServerStatus
+from bulkhead.testing import make_config
+
+MEMORY = HeldMemory(weight_bytes=1, pool_bytes=1, pool_tokens=640, tied_head=False)
+GPU = {"graph_rows": 8, "attention_backend": "flashinfer"}
+
+
+def involved(id, reached=0):
+    return Involved(id, f"r{id}", f"#{id}", reached, reached + 1)
+
+
+class Rig:
+    """A supervisor's core, and all the effects that it has asked for."""
+
+    def __init__(self, *, executor=None, start=True, **settings):
+        config = make_config(executor=executor or {}, supervisor=settings)
+        self.now, self.effects = 0.0, []
+        self.supervisor = Supervisor(config, 77, 1_700_000_000.0, self.now)
+        self.wait(0)
+        if start:
+            self.settle()
+
+    def all(self, kind):
+        return [effect for effect in self.effects if isinstance(effect, kind)]
+
+    def sent(self, kind, to=None):
+        sends = [send for send in self.all(Send) if to in (None, send.to)]
+        return [send.message for send in sends if isinstance(send.message, kind)]
+
+    def epochs(self, role, state=State.READY):
+        return [child.epoch for child in self.supervisor.crew.all(role, state)]
+
+    def the(self, role, state=State.READY):
+        [epoch] = self.epochs(role, state)
+        return epoch
+
+    def order(self, epoch):
+        return next(order for order in self.all(Spawn) if order.epoch == epoch)
+
+    @property
+    def status(self):
+        return self.sent(ServerStatus)[-1]
+
+    @property
+    def incidents(self):
+        return list({store.incident.id: store.incident for store in self.all(Store)}.values())
+
+    @property
+    def killed(self):
+        return [kill.epoch for kill in self.all(Kill)]
+
+    @property
+    def exit(self):
+        return next(iter(self.all(Exit)), None)
+
+    def wait(self, seconds):
+        self.now += seconds
+        self.effects += self.supervisor.advance(self.now)
+
+    def tell(self, sender, message):
+        self.supervisor.receive(sender, message, self.now)
+        self.wait(0)
+
+    def command(self, message):
+        self.tell(OPERATOR_EPOCH, message)
+
+    def ready(self, epoch):
+        order = self.order(epoch)
+        self.tell(epoch, Ready(MEMORY if order.role is Role.STANDBY and not order.memory else None))
+
+    def reap(self, epoch, status=-signal.SIGKILL):
+        self.supervisor.exited(epoch, status, self.now)
+        self.wait(0)
+
+    def settle(self):
+        """Lets the killed exit and the new become ready, until there are none of either."""
+        children = self.supervisor.crew.children
+        while child := next((c for c in children.values() if c.state is not State.READY), None):
+            (self.ready if child.state is State.STARTING else self.reap)(child.epoch)
+
+    def fault(self, epoch, kind=FaultKind.ILLEGAL_ACCESS, **more):
+        self.tell(epoch, Faulted(kind, f"a test's {kind}", **more))
+        return epoch
+
+    def testify(self, dead, *requests, witness=Role.SCHEDULER, **more):
+        self.tell(self.the(witness), Interrupted(dead, list(requests), **more))
+        return self.sent(Verdict)[-1]
+
+    def crash(self, *requests, role=Role.EXECUTOR, kind=FaultKind.ILLEGAL_ACCESS, **more):
+        """One whole death, with these requests in flight. Returns the verdict."""
+        witness = Role.SCHEDULER if role is Role.EXECUTOR else Role.GATEWAY
+        verdict = self.testify(self.fault(self.the(role), kind), *requests, witness=witness, **more)
+        self.settle()
+        return verdict
+
+    def convict(self, id, **more):
+        verdicts = [self.crash(involved(id), **more) for _ in range(3)]
+        assert [verdict.convicted for verdict in verdicts] == [[], [], [id]]
+        return verdicts[-1]
