@@ -5,6 +5,7 @@ from collections import Counter
 
 import torch
 
+from bulkhead.actors.scheduler.core import Scheduler
 from bulkhead.actors.scheduler.pages import Pages
 from bulkhead.actors.scheduler.planner import Planner
 from bulkhead.gpu import rows as real
@@ -21,6 +22,7 @@ PATHS = [
     *(f"client: {ending}" for ending in ["convicted", "refused again", "turned away", "shut out"]),
     *(f"exit: {cause}" for cause in ["drained", "budget spent", "no executor", "could not start"]),
     *("death during verification", "write by a dying executor", "bad pages found", "isolation"),
+    *("death during isolation", "death before a verdict"),
     *("ladder: down", "ladder: up", "failing", "transient NaN", "crash dump"),
     *("preemption", "eviction", "prefix hit", "twin", "displaced page", "suspect was waiting"),
 ]
@@ -43,6 +45,8 @@ def test_every_seed_holds_and_together_they_reach_every_path(monkeypatch):
     spy(Planner, "_preempt", "preemption")
     spy(Planner, "_has_twin", "twin", after=bool)
     spy(Planner, "plan_alone", "suspect was waiting", before=lambda it, who: who not in it.seated)
+    spy(Scheduler, "_mourn", "death during isolation", before=lambda it, *_: bool(it._isolated))
+    spy(Scheduler, "_mourn", "death before a verdict", before=lambda it, *_: bool(it._unjudged))
     spy(Pages, "lease", "prefix hit", after=lambda lease: lease and lease.nodes)
     spy(Pages, "publish", "displaced page", after=bool)
     spy(

@@ -63,12 +63,10 @@ class Judge:
             assert most > world.scenario.config.supervisor.max_restarts, error
             return "budget spent"
         if "no executor can be started" in error:
-            assert any(
-                isinstance(child := self._server.children[epoch], Executor)
-                and child.loaded
-                and end.kind not in (FaultKind.KILL, FaultKind.STOPPED)
-                for epoch, end in ends.items()
-            ), "the server gave up without having tried the disk"
+            children = self._server.children.values()
+            _, *reloaders = [c.epoch for c in children if isinstance(c, Executor) and c.loaded]
+            kinds = {ends[epoch].kind for epoch in reloaders if epoch in ends}
+            assert kinds - {FaultKind.KILL, FaultKind.STOPPED}, "it gave up before trying the disk"
             return "no executor"
         assert ends and not world.seen["ready"], error
         return "could not start"

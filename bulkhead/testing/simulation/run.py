@@ -17,7 +17,7 @@ from bulkhead.testing.simulation.shells import GatewayProcess
 from bulkhead.testing.simulation.world import Trace, World
 
 MOST_EVENTS = 100_000
-LONGEST_QUIET_S = 1300.0
+LONGEST_QUIET_S = 2000.0
 """Outlasts the restart budget's window, and then the longest back-off."""
 
 
@@ -62,7 +62,7 @@ class Run:
             assert not any(client.ending is None for client in self._clients), "the server is stuck"
             if len(server.running(Executor)) > world.scenario.config.supervisor.standbys:
                 break
-            assert quiet_s < 2 * LONGEST_QUIET_S, "a standby is never replaced"
+            assert world.now < LONGEST_QUIET_S, "a standby is never replaced"
             world.at(world.now + quiet_s, server.tick)
             quiet_s *= 2
         else:

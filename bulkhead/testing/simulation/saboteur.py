@@ -65,6 +65,7 @@ class Saboteur:
                 writers[0].stray(rng.choice(EXECUTOR_FAULTS))
             case Harm.SPOIL_MEMORY:
                 writers[0].pool.spoiled = True
+                self._server.failing_reloads = rng.choice([0, 0, 1, 3])
                 writers[0].fault(FaultKind.ILLEGAL_ACCESS)
             case Harm.NAN:
                 world.note("transient NaN")

@@ -25,6 +25,8 @@ class Server:
         self.incidents: dict[str, Incident] = {}
         self.verdicts: dict[Epoch, Verdict] = {}
         self.exit: Exit | None = None
+        self.failing_reloads = 0
+        """How many more times memory made anew will be as unusable as the old."""
         self._world = world
         self._pool: Pool | None = None
         world.inboxes[SUPERVISOR_EPOCH], world.on_exit = self, self._exited
@@ -82,5 +84,7 @@ class Server:
             holders = [each for each in world.inboxes.values() if isinstance(each, Executor)]
             assert not holders, "memory is made anew while the old is still mapped"
             self._pool = Pool(world.scenario.pool_tokens, order.config.limits.page_size)
+            if self.failing_reloads:
+                self._pool.spoiled, self.failing_reloads = True, self.failing_reloads - 1
         assert self._pool is not None
         return Executor(world, order, self._pool)

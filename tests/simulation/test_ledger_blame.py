@@ -1,0 +1,40 @@
+"""Cases of the ledger's isolation that seeds found, kept apart from the luck of the draw."""
+
+from bulkhead.gateway.orders import Cause, Prompt
+from bulkhead.messages.base import Role
+from bulkhead.messages.requests import Sampling
+from tests.gateway.test_ledger import FIRST, IDS, Desk, Listener, token
+
+
+def two_suspects_and_the_first_cancelled():
+    desk = Desk()
+    desk.admit("a")
+    desk.admit("b")
+    desk.kill(Role.SCHEDULER)
+    desk.replace(Role.SCHEDULER, isolate=[FIRST, FIRST + 1])
+    desk.ledger.cancel(desk.orders["a"])
+    desk.tell()
+    return desk
+
+
+def test_a_cancelled_suspect_may_still_be_what_killed_the_peer():
+    [account] = two_suspects_and_the_first_cancelled().kill(Role.SCHEDULER)
+    assert [each.name for each in account.requests] == ["b", "a"]
+
+
+def test_but_not_once_the_peers_have_answered_since():
+    desk = two_suspects_and_the_first_cancelled()
+    desk.tell(token(FIRST + 1, 1, 0))
+    [account] = desk.kill(Role.SCHEDULER)
+    assert [each.name for each in account.requests] == ["b"]
+
+
+def test_a_conviction_ends_the_copies_too():
+    desk, copy = Desk(), Listener()
+    desk.admit("a")
+    desk.admit("b")
+    desk.ledger.admit([Prompt("copy", IDS, Sampling(8), fingerprint="#a")], copy)
+    desk.kill(Role.TOKENIZER)
+    desk.replace(Role.TOKENIZER, convicted=[FIRST])
+    assert desk.failure("a").cause is copy.endings[0].cause is Cause.FAULT
+    assert desk.clients["b"].endings == []
