@@ -85,6 +85,7 @@ class TokenizerConfig(Section, frozen=True, kw_only=True):
 class SchedulerConfig(Section, frozen=True, kw_only=True):
     policy: Literal["fcfs", "lpm"]
     prefix_cache: bool
+    queue_timeout_s: float | None = None
 
 
 class Rung(enum.StrEnum):

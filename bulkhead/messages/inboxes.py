@@ -19,11 +19,15 @@ from bulkhead.messages.lifecycle import (
     Stop,
 )
 from bulkhead.messages.requests import (
+    CacheFlushed,
     Cancel,
     Decoded,
+    Detokenize,
+    Detokenized,
     Encode,
     Encoded,
     EncodeRefused,
+    FlushCache,
     Generate,
     Linked,
     Load,
@@ -39,6 +43,8 @@ ToGateway: TypeAlias = (
     | Encoded
     | EncodeRefused
     | Decoded
+    | Detokenized
+    | CacheFlushed
     | Load
     | Verdict
     | ServerStatus
@@ -46,8 +52,10 @@ ToGateway: TypeAlias = (
     | Shutdown
     | MakeWay
 )
-ToTokenizer: TypeAlias = PeerUp | PeerDown | Encode | Generate | Cancel | Sampled
-ToScheduler: TypeAlias = PeerUp | PeerDown | Submit | Cancel | StepFinished | Verified | Verdict
+ToTokenizer: TypeAlias = PeerUp | PeerDown | Encode | Detokenize | Generate | Cancel | Sampled
+ToScheduler: TypeAlias = (
+    PeerUp | PeerDown | Submit | Cancel | FlushCache | StepFinished | Verified | Verdict
+)
 ToExecutor: TypeAlias = PeerUp | PeerDown | Promote | Verify | Step | Inject
 ToSupervisor: TypeAlias = (
     Ready

@@ -11,12 +11,29 @@ from bulkhead.messages.base import Epoch, Message, Packed, Record
 RequestId: TypeAlias = int
 """Never reused, even by a later gateway."""
 
+Json: TypeAlias = bytes
+
+
+class Scoring(Record, frozen=True, array_like=False):
+    """Which log probabilities to report: the model's own, before any setting changes them."""
+
+    top: int = 0
+    """How many of the likeliest tokens, beside the one that is there."""
+    token_ids: tuple[int, ...] = ()
+    """Tokens to report at every position."""
+    prompt_from: int | None = None
+    """The first prompt position to report, at least 1. None for the output only."""
+
+    @property
+    def width(self) -> int:
+        return 1 + self.top + len(self.token_ids)
+
 
 class Sampling(Record, frozen=True, array_like=False):
     """Crash dumps store this, by field name."""
 
     max_tokens: int
-    """Counts all output, that of earlier attempts included. At least 1."""
+    """Counts all output, that of earlier attempts included. With 0 the prompt is only read."""
     temperature: float = 0.0
     """0 is greedy."""
     top_k: int = 0
@@ -27,6 +44,24 @@ class Sampling(Record, frozen=True, array_like=False):
     choice: int = 0
     stop_token_ids: tuple[int, ...] = ()
     """The model's end tokens are among these unless the client asked to ignore them."""
+    min_tokens: int = 0
+    """No stop token is drawn, and no stop string counts, until there are this many."""
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    """These two count the output; `repetition_penalty` counts the prompt too."""
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    """(token id, bias), with no id twice."""
+    scoring: Scoring | None = None
+    grammar: str = ""
+    """As `Encoded` gave it. The model's end tokens must then be among the stop tokens."""
+
+
+class Parsing(Record, frozen=True):
+    """How a chat's output is split into reasoning, content and tool calls.
+
+    The tokenizer decides it when it encodes the chat. The gateway only keeps it, and sends it back.
+    """
 
 
 class TextOptions(Record, frozen=True):
@@ -34,20 +69,54 @@ class TextOptions(Record, frozen=True):
     skip_special_tokens: bool = True
     keep_stop: bool = False
     """Leave the stop string or token that matched in the text."""
+    parsing: Parsing | None = None
+    """As `Encoded` gave it."""
+
+
+class ToolCall(Record, frozen=True):
+    id: str
+    name: str
+    arguments: str
+    """JSON text, as the client sent it."""
 
 
 class ChatMessage(Record, frozen=True):
     role: str
     content: str
     name: str | None = None
+    reasoning: str | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None
+
+
+class Tool(Record, frozen=True):
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
 
 
 class Chat(Record, frozen=True):
     messages: tuple[ChatMessage, ...]
+    tools: tuple[Tool, ...] = ()
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    forced_tool: str | None = None
+    """With "required": the one to call."""
+    parallel_tool_calls: bool = True
+    template_kwargs: Json = b"{}"
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    separate_reasoning: bool = True
+
+
+class Constraint(Record, frozen=True):
+    kind: Literal["json_schema", "regex", "ebnf"]
+    source: str
 
 
 class Finish(Record, frozen=True):
-    reason: Literal["stop", "length", "error"]
+    reason: Literal["stop", "length", "tool_calls", "abort", "error", "expired"]
+    """The last two fail the request. "expired" is the queue's deadline; "abort", the gateway's."""
     matched: int | str | None = None
     """The token or string behind a "stop"."""
     error: str | None = None
@@ -55,17 +124,36 @@ class Finish(Record, frozen=True):
 
 class Encode(Message, frozen=True):
     ticket: int
-    prompt: str | Chat
+    prompt: str | Chat | Packed
+    """Token ids come here only for the sake of a constraint."""
+    constraint: Constraint | None = None
+    add_special_tokens: bool = True
+    """For a text."""
 
 
 class Encoded(Message, frozen=True):
     ticket: int
     tokens: Packed
+    grammar: str = ""
+    """The constraint or the tool choice, known to compile."""
+    parsing: Parsing | None = None
 
 
 class EncodeRefused(Message, frozen=True):
     ticket: int
     reason: str
+    blame: Literal["prompt", "constraint", "tools", "template_kwargs"] = "prompt"
+
+
+class Detokenize(Message, frozen=True):
+    ticket: int
+    tokens: Packed
+    skip_special_tokens: bool = True
+
+
+class Detokenized(Message, frozen=True):
+    ticket: int
+    text: str
 
 
 class Submit(Message, frozen=True):
@@ -78,6 +166,8 @@ class Submit(Message, frozen=True):
     """The id that the client knows, for incident records."""
     fingerprint: str = ""
     """Equal for requests that ask the same thing, so that a convicted one is known again."""
+    priority: int = 0
+    """Higher goes first."""
 
 
 class Generate(Message, frozen=True):
@@ -91,6 +181,34 @@ class Cancel(Message, frozen=True):
     id: RequestId
 
 
+class Scores(Record, frozen=True):
+    """Log probabilities at consecutive positions, `Scoring.width` entries for each.
+
+    A position has the token that is there, then the likeliest in order, then those asked for.
+    """
+
+    token_ids: Packed
+    logprobs: bytes
+    """Native float32, all finite."""
+    pieces: list[bytes] = []
+    """Filled in by the tokenizer: each entry's own bytes, which need not be whole characters."""
+
+
+class ToolCallDelta(Record, frozen=True):
+    index: int
+    name: str | None = None
+    """In a call's first delta, and only there."""
+    arguments: str = ""
+
+
+class Service(Record, frozen=True):
+    """How an attempt has fared in the scheduler."""
+
+    queued_s: float
+    """Until its first admission."""
+    preemptions: int
+
+
 class Output(Record, frozen=True):
     id: RequestId
     attempt: int
@@ -102,6 +220,16 @@ class Output(Record, frozen=True):
     finish: Finish | None = None
     text: str = ""
     """Filled in by the tokenizer: whole characters that can no longer become a stop string."""
+    reasoning: str = ""
+    reasoning_tokens: int = 0
+    """So far, in the whole output."""
+    tool_calls: tuple[ToolCallDelta, ...] = ()
+    scores: Scores | None = None
+    """Of `tokens`."""
+    prompt_scores: Scores | None = None
+    """All that were asked for, with the output at position 0."""
+    service: Service | None = None
+    """With an attempt's first output and its last."""
 
 
 class Sampled(Message, frozen=True):
@@ -133,3 +261,18 @@ class Load(Message, frozen=True):
     free_pages: int = 0
     cached_pages: int = 0
     used_pages: int = 0
+    evicted_pages: int = 0
+    preemptions: int = 0
+    """These two count from the scheduler's start."""
+
+
+class FlushCache(Message, frozen=True):
+    """From the gateway to the scheduler: drop every cached page."""
+
+    ticket: int
+
+
+class CacheFlushed(Message, frozen=True):
+    ticket: int
+    flushed: bool
+    """False if requests still held pages, or waited; then nothing was dropped."""

@@ -45,7 +45,8 @@ def tilings_for(head_bytes: int, device: torch.device) -> tuple[Tiling, ...]:
     """The tuned ones, cut down where they would not fit in shared memory."""
     shared_bytes = math.inf
     if device.type == "cuda":
-        shared_bytes = torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+        properties = torch.cuda.get_device_properties(device)
+        shared_bytes = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
 
     def fitted(tiling: Tiling) -> Tiling:
         buffers = tiling.stages // 2 + 1  # of keys and of values; every other stage loads page ids

@@ -1,0 +1,40 @@
+"""llguidance, set up alike for the tokenizer, which checks grammars, and the executor."""
+
+from pathlib import Path
+
+from llguidance import LLMatcher, LLTokenizer
+
+from bulkhead.messages.config import Config
+
+COMPILE_DEADLINE_S = 10.0
+
+
+class GrammarError(Exception):
+    """The text is for the client."""
+
+
+def load_vocabulary(config: Config) -> LLTokenizer:
+    """Takes up to a second. Raises `GrammarError` for a tokenizer that llguidance cannot read."""
+    try:
+        return LLTokenizer(
+            Path(config.tokenizer.folder, "tokenizer.json").read_text(encoding="utf-8-sig"),
+            n_vocab=config.model.vocab_size,
+            eos_token=list(config.model.end_token_ids),
+        )
+    except (OSError, ValueError) as error:
+        raise GrammarError(f"this model's tokenizer does not support grammars: {error}") from None
+
+
+def compile_grammar(vocabulary: LLTokenizer, grammar: str, output: list[int]) -> LLMatcher:
+    """A matcher that has read `output` and can go on. The GIL is released for most of the work."""
+    matcher = LLMatcher(vocabulary, grammar, log_level=0)
+    matcher.consume_tokens(output)
+    matcher.compute_bitmask()  # some grammars fail only here
+    if matcher.is_error():
+        raise GrammarError(error_of(matcher))
+    return matcher
+
+
+def error_of(matcher: LLMatcher) -> str:
+    """What follows the first line is a dump of the parser's state."""
+    return matcher.get_error().partition("\n")[0][:500]
