@@ -124,11 +124,12 @@ class Finish(Record, frozen=True):
 
 class Encode(Message, frozen=True):
     ticket: int
-    prompt: str | Chat | Packed
-    """Token ids come here only for the sake of a constraint."""
+    prompt: str | Chat
     constraint: Constraint | None = None
     add_special_tokens: bool = True
     """For a text."""
+    tokens: Packed | None = None
+    """Stand for an empty `prompt`. Token ids come here only for the sake of a constraint."""
 
 
 class Encoded(Message, frozen=True):
