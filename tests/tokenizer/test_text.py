@@ -8,7 +8,7 @@ import attrs
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from bulkhead.actors.tokenizer.detokenizers import detokenizers_for
+from bulkhead.actors.tokenizer.detokenizers import vocabulary_of
 from bulkhead.actors.tokenizer.files import TokenizerFiles
 from bulkhead.actors.tokenizer.router import Router
 from bulkhead.messages.base import Role, pack
@@ -30,12 +30,12 @@ SNIPPETS = ["a", " b", "ab", "c ", "  ", "\n", "é", "🦩", "日本", " a b", "
 
 @attrs.define
 class Vocabulary:
-    open: object
+    ours: object
     oracle: PreTrainedTokenizerFast
 
     @classmethod
     def of(cls, tokenizer):
-        return cls(detokenizers_for(tokenizer), PreTrainedTokenizerFast(tokenizer_object=tokenizer))
+        return cls(vocabulary_of(tokenizer), PreTrainedTokenizerFast(tokenizer_object=tokenizer))
 
     def encode(self, text):
         return self.oracle.encode(text, add_special_tokens=False)
@@ -58,7 +58,7 @@ class Vocabulary:
 
     def stream(self, prompt, groups, finish=LENGTH, earlier=(), **options):
         """The outputs that the gateway gets when the scheduler sends these groups of tokens."""
-        router = Router(self.open)
+        router = Router(self.ours)
         router.receive(PeerUp(Role.SCHEDULER, 1))
         submit = Submit(7, 0, pack(prompt), pack(earlier), Sampling(10**6))
         router.receive(Generate(submit, TextOptions(**options)))
@@ -200,7 +200,7 @@ def test_a_run_of_fallback_bytes_is_decoded_once():
             decoded.extend(ids)
             return tokenizer.decode(ids, **options)
 
-    vocabulary = Vocabulary(detokenizers_for(Counting()), None)
+    vocabulary = Vocabulary(vocabulary_of(Counting()), None)
     word, byte = tokenizer.token_to_id("a"), tokenizer.token_to_id("<0xF0>")
     assert "".join(vocabulary.texts([word], [byte] * 1000, stop=("X",))) == "\ufffd" * 1000
     assert len(decoded) < 1010

@@ -6,14 +6,14 @@ import trio
 
 from bulkhead.actors.child import Actor
 from bulkhead.actors.mailbox import Mailbox
-from bulkhead.actors.tokenizer.detokenizers import detokenizers_for
+from bulkhead.actors.tokenizer.detokenizers import vocabulary_of
 from bulkhead.actors.tokenizer.encoder import Encoder
 from bulkhead.actors.tokenizer.files import TokenizerFiles
 from bulkhead.actors.tokenizer.router import Router
 from bulkhead.messages.base import Epoch, Role
 from bulkhead.messages.inboxes import ToTokenizer
 from bulkhead.messages.lifecycle import Launch, Ready
-from bulkhead.messages.requests import Chat, Encode
+from bulkhead.messages.requests import Chat, Detokenize, Encode
 
 INLINE_CHARS = 4096
 """How much of one burst is encoded on the loop, which takes a millisecond or two."""
@@ -31,7 +31,7 @@ async def run(mailbox: Mailbox[ToTokenizer], launch: Launch) -> None:
     folder = Path(launch.config.tokenizer.folder)
     files = await trio.to_thread.run_sync(TokenizerFiles.load, folder)
     encoder = Encoder.from_files(files)
-    router = Router(detokenizers_for(files.tokenizer))
+    router = Router(vocabulary_of(files.tokenizer))
     ordinary, huge = trio.CapacityLimiter(ORDINARY_THREADS), trio.CapacityLimiter(1)
 
     async def encode_aside(
@@ -50,7 +50,9 @@ async def run(mailbox: Mailbox[ToTokenizer], launch: Launch) -> None:
         async for burst in mailbox:
             budget_chars = INLINE_CHARS
             for message in burst:
-                if not isinstance(message, Encode):
+                if isinstance(message, Detokenize):
+                    mailbox.send(Role.GATEWAY, encoder.detokenize(message))
+                elif not isinstance(message, Encode):
                     mailbox.send_all(router.receive(message))
                 elif (chars := _size(message.prompt)) <= budget_chars:
                     budget_chars -= chars
@@ -60,8 +62,8 @@ async def run(mailbox: Mailbox[ToTokenizer], launch: Launch) -> None:
                     nursery.start_soon(encode_aside, message, router.gateway, lane)
 
 
-def _size(prompt: str | Chat) -> int:
-    if isinstance(prompt, str):
+def _size(prompt: str | bytes | Chat) -> int:
+    if not isinstance(prompt, Chat):
         return len(prompt)
     return sum(
         MARKUP_CHARS + len(m.role) + len(m.content) + len(m.name or "") for m in prompt.messages

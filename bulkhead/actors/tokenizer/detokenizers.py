@@ -8,7 +8,7 @@ import functools
 import itertools
 import json
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import attrs
 from tokenizers import Tokenizer
@@ -31,21 +31,25 @@ class Detokenizer(Protocol):
         """What is left when no more tokens will come."""
 
 
-OpenDetokenizer: TypeAlias = Callable[[Sequence[int], bool], Detokenizer]
-"""Takes the prompt, and whether to skip special tokens."""
+class Vocabulary(Protocol):
+    def open(self, prompt: Sequence[int], skip_special: bool) -> Detokenizer:
+        """For the output that follows this prompt."""
+
+    def piece(self, token: int) -> bytes:
+        """The token's own bytes in the middle of a text; a special token's are its name."""
 
 
-def detokenizers_for(tokenizer: Tokenizer) -> OpenDetokenizer:
+def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
     # The Python classes do not show what a `Sequence` holds; its JSON state does.
     decoder = tokenizer.decoder
     steps = _steps(json.loads(decoder.__getstate__())) if decoder else []
     added = tokenizer.get_added_tokens_decoder()
     special = frozenset(number for number, token in added.items() if token.special)
     if steps == ["ByteLevel"]:
-        return _ByteVocabulary(tokenizer, special).open
+        return _ByteVocabulary(tokenizer, special)
     if "ByteLevel" in steps:
         raise StartError(f"tokenizer.json: the decoder {' + '.join(steps)} is not supported")
-    return _PieceVocabulary(tokenizer, special, byte_fallback="ByteFallback" in steps).open
+    return _PieceVocabulary(tokenizer, special, byte_fallback="ByteFallback" in steps)
 
 
 def _steps(decoder: dict[str, Any]) -> list[str]:
@@ -86,6 +90,9 @@ class _ByteVocabulary:
         self._spell = spell
         self._spell_plain = functools.cache(lambda token: b"" if token in special else spell(token))
 
+    def piece(self, token: int) -> bytes:
+        return self._spell(token)
+
     def open(self, prompt: Sequence[int], skip_special: bool) -> Detokenizer:
         spell = self._spell_plain if skip_special else self._spell
         tail = itertools.islice(filter(None, map(spell, reversed(prompt))), _MAX_PARTIAL_BYTES)
@@ -123,6 +130,16 @@ class _PieceVocabulary:
         }
         words = (n for n in range(tokenizer.get_vocab_size()) if n not in self.byte_tokens)
         self._any_word = list(itertools.islice(filter(self.is_plain, words), 1))
+        self._pieces = dict(self.byte_tokens)
+
+    def piece(self, token: int) -> bytes:
+        if token not in self._pieces:
+            if token in self._special:
+                text = self._tokenizer.id_to_token(token)
+            else:
+                text = self.decode_after(self._any_word, [token])
+            self._pieces[token] = text.encode()
+        return self._pieces[token]
 
     def is_known(self, token: int) -> bool:
         return self._tokenizer.id_to_token(token) is not None

@@ -6,9 +6,10 @@ import attrs
 from tokenizers import Tokenizer
 
 from bulkhead.actors.tokenizer.files import TokenizerFiles
+from bulkhead.actors.tokenizer.refusal import Refusal
 from bulkhead.actors.tokenizer.template import ChatTemplate
-from bulkhead.messages.base import pack
-from bulkhead.messages.requests import Encode, Encoded, EncodeRefused
+from bulkhead.messages.base import Packed, pack, unpack
+from bulkhead.messages.requests import Detokenize, Detokenized, Encode, Encoded, EncodeRefused
 
 NO_TEMPLATE = "this model has no chat template; use /v1/completions or /generate"
 
@@ -24,28 +25,34 @@ class Encoder:
         return cls(files.tokenizer, template)
 
     def answer(self, request: Encode) -> Encoded | EncodeRefused:
-        if isinstance(request.prompt, str):
-            return self._encode(request.ticket, request.prompt, add_special_tokens=True)
-        if self._template is None:
-            return EncodeRefused(request.ticket, NO_TEMPLATE)
         try:
-            text = self._template.render(request.prompt)
-        except Exception as error:
-            return _refusal(request.ticket, "the chat template rejected the messages", error)
-        # A template writes its own start token.
-        return self._encode(request.ticket, text, add_special_tokens=False)
+            return Encoded(request.ticket, self._tokens(request))
+        except Refusal as refusal:
+            return refusal.answer(request.ticket)
 
-    def _encode(self, ticket: int, text: str, add_special_tokens: bool) -> Encoded | EncodeRefused:
+    def detokenize(self, request: Detokenize) -> Detokenized:
+        # Unlike `decode`, this releases the GIL.
+        [text] = self._tokenizer.decode_batch(
+            [unpack(request.tokens).tolist()], skip_special_tokens=request.skip_special_tokens
+        )
+        return Detokenized(request.ticket, text)
+
+    def _tokens(self, request: Encode) -> Packed:
+        if isinstance(request.prompt, bytes):
+            return request.prompt
+        if isinstance(request.prompt, str):
+            return self._encode(request.prompt, request.add_special_tokens)
+        if self._template is None:
+            raise Refusal(NO_TEMPLATE)
+        # A template writes its own start token.
+        return self._encode(self._template.render(request.prompt), add_special_tokens=False)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> Packed:
         try:
             # Unlike `encode`, this releases the GIL and skips the offsets.
             [encoding] = self._tokenizer.encode_batch_fast(
                 [text], add_special_tokens=add_special_tokens
             )
         except Exception as error:  # the library raises nothing narrower
-            return _refusal(ticket, "the prompt cannot be tokenized", error)
-        return Encoded(ticket, pack(encoding.ids))
-
-
-def _refusal(ticket: int, what: str, error: Exception) -> EncodeRefused:
-    # A lone surrogate in the reason would make the reply itself fail to encode.
-    return EncodeRefused(ticket, f"{what}: {error}"[:500].encode(errors="replace").decode())
+            raise Refusal(f"the prompt cannot be tokenized: {error}") from None
+        return pack(encoding.ids)

@@ -7,11 +7,21 @@ from typing import TypeAlias, assert_never
 
 import attrs
 
-from bulkhead.actors.tokenizer.detokenizers import OpenDetokenizer
+from bulkhead.actors.tokenizer.detokenizers import Vocabulary
+from bulkhead.actors.tokenizer.scores import spell_scores
 from bulkhead.actors.tokenizer.text import TextStream
 from bulkhead.messages.base import Epoch, Outgoing, Role, unpack
 from bulkhead.messages.lifecycle import PeerDown, PeerUp
-from bulkhead.messages.requests import Cancel, Decoded, Generate, Linked, Output, RequestId, Sampled
+from bulkhead.messages.requests import (
+    Cancel,
+    Decoded,
+    Generate,
+    Linked,
+    Output,
+    RequestId,
+    Sampled,
+    Scoring,
+)
 
 Routed: TypeAlias = PeerUp | PeerDown | Generate | Cancel | Sampled
 
@@ -20,11 +30,12 @@ Routed: TypeAlias = PeerUp | PeerDown | Generate | Cancel | Sampled
 class _Request:
     attempt: int
     text: TextStream
+    scoring: Scoring | None
 
 
 @attrs.define
 class Router:
-    _open_detokenizer: OpenDetokenizer
+    _vocabulary: Vocabulary
     gateway: Epoch | None = None
     scheduler: Epoch | None = None
     _requests: dict[RequestId, _Request] = attrs.field(factory=dict)
@@ -55,11 +66,11 @@ class Router:
             return []  # the gateway submits it again on `Linked`
         if (known := self._requests.get(submit.id)) and known.attempt >= submit.attempt:
             return []
-        detokenizer = self._open_detokenizer(unpack(submit.prompt), options.skip_special_tokens)
+        detokenizer = self._vocabulary.open(unpack(submit.prompt), options.skip_special_tokens)
         text = TextStream.open(detokenizer, options)
         for token in unpack(submit.output):
             text.push(token)  # the client already has what this releases
-        self._requests[submit.id] = _Request(submit.attempt, text)
+        self._requests[submit.id] = _Request(submit.attempt, text, submit.sampling.scoring)
         return [(Role.SCHEDULER, submit)]
 
     def _decode(self, outputs: list[Output]) -> list[Outgoing]:
@@ -69,7 +80,10 @@ class Router:
             request = self._requests.get(output.id)
             if request is None or request.attempt != output.attempt:
                 continue
-            decoded.append(filled := request.text.fill(output))
+            filled = request.text.fill(output)
+            if request.scoring is not None:
+                filled = spell_scores(filled, request.scoring.width, self._vocabulary.piece)
+            decoded.append(filled)
             if filled.finish is not None:
                 del self._requests[output.id]
                 if request.text.matched is not None:

@@ -5,6 +5,7 @@ on how steps grouped them. That is what lets a new attempt go on from the tokens
 """
 
 import attrs
+from msgspec.structs import replace
 
 from bulkhead.actors.tokenizer.detokenizers import Detokenizer
 from bulkhead.messages.requests import Finish, Output, TextOptions
@@ -49,9 +50,7 @@ class TextStream:
             text += self._flush()
         if self.matched is not None:
             finish = Finish("stop", self.matched)
-        return Output(
-            output.id, output.attempt, output.position, tokens, output.cached_tokens, finish, text
-        )
+        return replace(output, tokens=tokens, finish=finish, text=text)
 
     def _flush(self) -> str:
         return self._release(self._detokenizer.flush()) + self._held

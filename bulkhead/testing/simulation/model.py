@@ -47,7 +47,13 @@ def spell(tokens: Sequence[int]) -> str:
 
 @attrs.frozen
 class Speller:
-    """The detokenizer."""
+    """The vocabulary, and every request's detokenizer."""
+
+    def open(self, prompt: Sequence[int], skip_special: bool) -> "Speller":
+        return self
+
+    def piece(self, token: int) -> bytes:
+        return self.push(token).encode()
 
     def push(self, token: int) -> str:
         return spell([token])

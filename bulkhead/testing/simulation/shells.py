@@ -19,7 +19,7 @@ from bulkhead.messages.lifecycle import (
     ServerStatus,
     Shutdown,
 )
-from bulkhead.messages.requests import Encode, Encoded, Generate, Submit
+from bulkhead.messages.requests import Detokenize, Encode, Encoded, Generate, Submit
 from bulkhead.testing.simulation import model
 from bulkhead.testing.simulation.clients import Client
 from bulkhead.testing.simulation.scenario import AMPLE_DRAIN_S
@@ -84,7 +84,7 @@ class GatewayProcess(Process[ToGateway]):
 class TokenizerProcess(Process[ToTokenizer]):
     def __init__(self, world: World, order: Spawn) -> None:
         super().__init__(world, order.role, order.epoch)
-        self.router = Router(lambda prompt, skip_special: model.Speller())
+        self.router = Router(model.Speller())
 
     def start(self) -> None:
         self.send(Role.SUPERVISOR, Ready())
@@ -96,6 +96,8 @@ class TokenizerProcess(Process[ToTokenizer]):
             if model.TOKENIZER_BANE in tokens:
                 self.fault(FaultKind.EXCEPTION, [UNNAMED_CULPRIT])
             self.send(Role.GATEWAY, Encoded(message.ticket, pack(tokens)))
+        elif isinstance(message, Detokenize):
+            raise AssertionError("no simulated client asks for this")
         elif isinstance(message, Generate) and _holds(message.submit, model.TOKENIZER_BANE):
             self.fault(FaultKind.EXCEPTION, [UNNAMED_CULPRIT])
         else:

@@ -1,0 +1,19 @@
+"""How any part of encoding says no."""
+
+from typing import Literal, TypeAlias
+
+from bulkhead.messages.requests import EncodeRefused
+
+Blame: TypeAlias = Literal["prompt", "constraint", "tools", "template_kwargs"]
+
+
+class Refusal(Exception):
+    """The text is for the client."""
+
+    def __init__(self, reason: str, blame: Blame = "prompt") -> None:
+        super().__init__(reason)
+        self.blame: Blame = blame
+
+    def answer(self, ticket: int) -> EncodeRefused:
+        # A lone surrogate in the reason would make the reply itself fail to encode.
+        return EncodeRefused(ticket, str(self)[:500].encode(errors="replace").decode(), self.blame)
