@@ -166,6 +166,7 @@ async def at_rest(remote: Remote) -> dict[Role, Footprint]:
 async def soak(remote: Remote, flags: argparse.Namespace) -> bool:
     """Whether the server passed."""
     draw = random.Random(flags.seed)
+    await remote.wait_for(lambda status: status.at_full_strength, "a warm standby", PATIENCE_S)
     undisturbed = await send_all(remote.client, make_requests(draw), concurrency=flags.streams)
     if failure := next(filter(None, map(loss_of, undisturbed)), None):
         raise StartError(f"the undisturbed run failed: {failure}")

@@ -78,6 +78,8 @@ class Server:
     def wait_until_ready(self):
         ready = self.until(lambda: re.search(r"ready in .* at http://.*:(\d+)", self.log), "ready")
         self.port = int(ready[1])
+        # The line is logged a moment before the gateway hears the news.
+        self.wait_for_status(lambda status: status["state"] != "starting", "the gateway")
 
     def wait_for_exit(self):
         return self.process.wait(self._patience_s)

@@ -75,19 +75,25 @@ def test_stop_waits_for_the_drain_and_the_exit(launch, dummy):
     assert stop.wait() == 0
 
 
-def test_a_drill_reports_each_fault(launch, dummy):
-    server = launch(*dummy)
-    load = ("--streams", 3, "--input-len", 80, "--output-len", 400, "--temperature", 0.3)
-    faults = ("--faults", "corrupt_kv", "kill_scheduler", "poison")
-    outcomes = json.loads(
-        succeed(server, "drill", *load, *faults, "--seed", 0, "--compare", "--json")
-    )
-    assert [(each["fault"], each["lost"], each["problems"]) for each in outcomes] == [
-        (fault, 0, []) for fault in faults[1:]
+def drill(server, *flags):
+    load = ("--streams", 2, "--input-len", 80, "--output-len", 400, "--seed", 0)
+    return json.loads(succeed(server, "drill", *load, *flags, "--json"))
+
+
+def test_a_drill_reports_each_fault(server):
+    faults = ["corrupt_kv", "kill_scheduler"]
+    with server.recording(2) as incidents:
+        outcomes = drill(server, "--compare", "--faults", *faults)
+    assert [(each["fault"], each["lost"], each["incidents"]) for each in outcomes] == [
+        (fault, 0, [incident]) for fault, incident in zip(faults, incidents, strict=True)
     ]
-    assert [i for each in outcomes for i in each["incidents"]] == server.incidents()
     assert all(each["longest_gap_ms"] > 0 for each in outcomes)
-    assert outcomes[-1]["note"] == "convicted after 3 deaths; sent again, it is refused"
+
+
+def test_a_drill_reports_on_a_poison_request(launch, dummy):
+    [outcome] = drill(launch(*dummy), "--faults", "poison")
+    assert (outcome["lost"], len(outcome["incidents"])) == (0, 3)
+    assert outcome["note"] == "convicted after 3 deaths; sent again, it is refused"
 
 
 def test_a_drill_can_strike_in_mid_prefill(server):

@@ -27,6 +27,19 @@ def spoil_held_pool(server):
     raise AssertionError("the supervisor holds no pool")
 
 
+def test_scribbled_kv_reaches_neither_a_stream_nor_a_later_request(server):
+    """A trained model's text shrugs a scribble off, so only this one shows if it is used."""
+    running = Undisturbed(server, tiny.request(11, prompt=tiny.prompt(11, 300))).run(200)
+    cached = tiny.request(12, 60, prompt=tiny.prompt(12, 300))
+    expected = server.complete(**cached)["choices"]
+    with server.stream(**running.body) as stream:
+        stream.reach(2)
+        with server.recording():
+            server.inject("corrupt_kv")
+        running.check(stream.advance(60))
+    assert server.complete(**cached)["choices"] == expected
+
+
 def test_a_second_fault_before_the_standby_is_warm(server):
     reference = Undisturbed(server, tiny.request(1)).run(200)
     with server.stream(**reference.body) as stream:
