@@ -45,6 +45,18 @@ GROUPS = {
         value("--port PORT", values.port, DEFAULT_PORT, "The port; 0 takes any free one."),
         value("--served-model-name NAME", str, None,
               "The model's name in the API. Default: the model path."),
+        value("--api-key KEY", str, None,
+              "Required on every route but the probes, /metrics and the status page's files. "
+              "Default: $BULKHEAD_API_KEY, which other users cannot see in ps."),
+        value("--admin-api-key KEY", str, None,
+              "Required, instead of --api-key, on the routes that change the server. It opens the "
+              "others too. Default: $BULKHEAD_ADMIN_API_KEY."),
+        value("--allowed-origins ORIGIN", values.origin, None,
+              "Web pages that may call the API (CORS), such as https://chat.example.com, or * for "
+              "any. Default: only the status page.", nargs="+", action="extend"),
+        switch("--log-requests",
+               "Write one line of JSON for each request to standard output, without its text."),
+        switch("--enable-metrics", "Accepted for SGLang's sake: /metrics is always served."),
     ],
     "Device": [
         choice("--device", ["auto", "cuda", "cpu"],
@@ -70,6 +82,8 @@ GROUPS = {
               "Requests in the batch at once. Default: 256 on a GPU, 64 on the CPU."),
         value("--max-queued-requests N", values.natural, 16384,
               "Requests that may wait. More are refused."),
+        value("--queue-timeout SECONDS", values.above_zero, None,
+              "A request that has waited this long without starting gets a 503. Default: none."),
         value("--chunked-prefill-size TOKENS", _chunk_size, None,
               "Prompt tokens in one step; -1 for the context length. Default: 8192 on a GPU of "
               "60 GB or more, 4096 from 20 GB, 2048 below that, 512 on the CPU."),

@@ -1,6 +1,7 @@
 """`bulkhead replay`."""
 
 import argparse
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ from bulkhead.actors.supervisor import records
 from bulkhead.actors.supervisor.causes import fault_of_exit
 from bulkhead.cli.display import JSON, as_json, columns
 from bulkhead.cli.options import add_groups, value
+from bulkhead.cli.resolution import default_state_dir
 from bulkhead.messages.config import Rung, StartError
 from bulkhead.messages.faults import CrashDump, ReplayPoint
 
@@ -22,6 +24,7 @@ GROUPS = {
         value("dump FILE", Path, None, "A crash dump, as an incident names it."),
         value("--model-path DIR", Path, None,
               "The checkpoint's folder, if it is not where the server had it."),
+        value("--state-dir DIR", str, None, "Where compiled kernels are kept, as for serve."),
     ],
     "Report": [JSON],
 }
@@ -38,7 +41,8 @@ def run(arguments: argparse.Namespace) -> int:
         dump = records.read(arguments.dump, CrashDump)
     except records.UnreadableRecord as error:
         raise StartError(str(error)) from None
-    point = _locate(_for_replay(dump, arguments.model_path))
+    state_dir = os.path.expanduser(arguments.state_dir or default_state_dir())
+    point = _locate(_for_replay(dump, arguments.model_path), state_dir)
     if arguments.json:
         print(as_json(point))
     elif point.kind is None:
@@ -66,17 +70,16 @@ def _for_replay(dump: CrashDump, folder: Path | None) -> CrashDump:
         config,
         model=replace(config.model, folder=str(folder or config.model.folder)),
         executor=executor.without(Rung.CUDA_GRAPHS),
-        supervisor=replace(config.supervisor, standbys=0),
     )
     return replace(dump, config=config)
 
 
-def _locate(dump: CrashDump) -> ReplayPoint:
+def _locate(dump: CrashDump, state_dir: str) -> ReplayPoint:
     finished = subprocess.run(
         [sys.executable, "-P", "-m", "bulkhead.gpu.replay"],
         input=msgspec.json.encode(dump),
         stdout=subprocess.PIPE,
-        env=executor_environment(dump.config) | {"CUDA_LAUNCH_BLOCKING": "1"},
+        env=executor_environment(state_dir) | {"CUDA_LAUNCH_BLOCKING": "1"},
     )
     # Device asserts print here too.
     points = [line for line in finished.stdout.splitlines() if line.startswith(b'{"step"')]

@@ -9,7 +9,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from bulkhead.actors.tokenizer.files import TokenizerFiles
-from bulkhead.cli import device, sglang
+from bulkhead.cli import device, keys, sglang
 from bulkhead.cli.checkpoint import find_model, find_tokenizer
 from bulkhead.cli.machine import Gpu
 from bulkhead.cli.model_config import ModelConfig, read_model_config
@@ -22,11 +22,13 @@ from bulkhead.messages.config import (
     StartError,
     SupervisorConfig,
     TokenizerConfig,
+    key_digest,
 )
 
 
 def resolve_flags(flags: Namespace) -> Config:
     sglang.check(flags)
+    api_key, admin_key = keys.api_key(flags), keys.admin_key(flags)
     gpu = device.choose_gpu(flags.device, flags.base_gpu_id)
     own_tokenizer = flags.tokenizer_path in (None, flags.model_path)
     weights = flags.load_format != "dummy"
@@ -46,10 +48,16 @@ def resolve_flags(flags: Namespace) -> Config:
             model_name=flags.served_model_name or flags.model_path,
             max_queued_requests=flags.max_queued_requests,
             fault_injection=flags.enable_fault_injection,
+            api_key_digest=key_digest(api_key.encode()) if api_key else None,
+            admin_key_digest=key_digest(admin_key.encode()) if admin_key else None,
+            allowed_origins=tuple(flags.allowed_origins or ()),
+            log_requests=flags.log_requests,
         ),
         tokenizer=TokenizerConfig(folder=str(vocabulary.folder)),
         scheduler=SchedulerConfig(
-            policy=flags.schedule_policy, prefix_cache=not flags.disable_radix_cache
+            policy=flags.schedule_policy,
+            prefix_cache=not flags.disable_radix_cache,
+            queue_timeout_s=flags.queue_timeout,
         ),
         executor=_executor(flags, model, gpu, limits),
         supervisor=SupervisorConfig(

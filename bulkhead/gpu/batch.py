@@ -1,5 +1,5 @@
 import attrs
-from torch import Tensor
+from torch import Tensor, nn
 
 from bulkhead.gpu.attention import Attend
 from bulkhead.gpu.pool import KVPool
@@ -12,7 +12,13 @@ class Batch:
     token_ids: Tensor
     positions: Tensor
     slots: Tensor
-    last_tokens: Tensor
-    """Where each sequence ends. Only these get logits."""
     pool: KVPool
     attend: Attend
+
+
+class Model(nn.Module):
+    """Called on a `Batch`, it returns the final hidden states, [tokens, width]."""
+
+    def head(self, hidden: Tensor) -> Tensor:
+        """Logits. Few tokens need them, and they are far wider than the states."""
+        raise NotImplementedError

@@ -20,12 +20,11 @@ from bulkhead.gpu.attention import Attend, Backend
 from bulkhead.gpu.errors import diagnose
 from bulkhead.gpu.injection import Injector
 from bulkhead.gpu.rows import HostBatch
-from bulkhead.gpu.staging import Download
 from bulkhead.gpu.startup import Prepared, Startup, kernels_for
 from bulkhead.kernels.bundle import Kernels
 from bulkhead.kernels.tables import Sequences
 from bulkhead.messages.base import pack, unpack
-from bulkhead.messages.config import Config, StartError
+from bulkhead.messages.config import DeviceConfig, StartError
 from bulkhead.messages.faults import CrashDump, FaultKind, LostRequest, LostStep, ReplayPoint
 from bulkhead.messages.steps import NOT_FINITE, RESERVED_PAGE, Admission, Step
 
@@ -138,7 +137,7 @@ def _run_again(lost: LostStep, dump: CrashDump, prepared: Prepared, tracer: Trac
         batch = runner.check(step)
         tracer.enter("fault injection")
         injector.before_forward(step)
-        if NOT_FINITE in unpack(Download.start(runner.sample(runner.forward(batch))).wait()):
+        if NOT_FINITE in unpack(runner.sample(runner.forward(batch)).tokens.wait()):
             raise NotFinite("the logits are not finite")
 
     for row, request in enumerate(lost.requests):
@@ -147,7 +146,7 @@ def _run_again(lost: LostStep, dump: CrashDump, prepared: Prepared, tracer: Trac
     run([(row, request.computed, request.count) for row, request in enumerate(lost.requests)])
 
 
-def _page_tables(requests: list[LostRequest], config: Config) -> list[list[int]]:
+def _page_tables(requests: list[LostRequest], config: DeviceConfig) -> list[list[int]]:
     """Prefixes share their pages, as they did in the server; else they might not fit its pool."""
     size, fresh = config.limits.page_size, itertools.count(RESERVED_PAGE + 1)
     shared: dict[tuple[int, ...], int] = {}

@@ -96,6 +96,10 @@ class Rows:
         limits, sampling = self._limits, admission.sampling
         _require_within("row", np.array([row]), 0, limits.rows)
         _require_within("token", tokens, 0, self._vocab_size)
+        named = [*sampling.stop_token_ids, *(token for token, _ in sampling.logit_bias)]
+        if scoring := sampling.scoring:
+            named += [*scoring.token_ids, max(scoring.top - 1, 0)]
+        _require_within("a setting's token", np.array(named), 0, self._vocab_size)
         _require(len(tokens) <= limits.context_tokens, "a request is longer than the context")
         _require(0 <= admission.computed < len(tokens), "a request has nothing to compute")
         self._page_counts[row] = 0

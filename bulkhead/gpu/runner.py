@@ -5,59 +5,92 @@ from collections.abc import Callable
 import attrs
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from bulkhead.gpu.attention import make_backend
-from bulkhead.gpu.batch import Batch
+from bulkhead.gpu.batch import Batch, Model
 from bulkhead.gpu.graphs import Graphs, graph_sizes
 from bulkhead.gpu.pool import KVPool
 from bulkhead.gpu.rows import HostBatch, Rows
-from bulkhead.gpu.staging import overwrite, upload
+from bulkhead.gpu.sampler.edits import Biases, Masks, Penalties
+from bulkhead.gpu.sampler.scores import PendingScores, Scorer
+from bulkhead.gpu.staging import Download, overwrite, upload
 from bulkhead.kernels.bundle import Kernels
 from bulkhead.kernels.tables import Sequences
-from bulkhead.messages.config import Config
-from bulkhead.messages.steps import Step, Verify
+from bulkhead.messages.config import DeviceConfig
+from bulkhead.messages.steps import Step, StepFinished, Verify
 
 
 @attrs.frozen
 class Forward:
-    """A step between its two halves. Its logits may be edited before they are sampled."""
+    """A step between its two halves. There is time here to compute grammar masks."""
 
     batch: HostBatch
     sequences: Sequences
     logits: Tensor
+    scores: list[PendingScores]
+
+
+@attrs.frozen
+class Drawn:
+    """A step's results, on their way to the host."""
+
+    tokens: Download
+    scores: list[PendingScores]
+
+    def wait(self, number: int) -> StepFinished:
+        scored = [each for table in self.scores for each in table.wait()]
+        return StepFinished(number, self.tokens.wait(), scored)
 
 
 class Runner:
-    def __init__(self, config: Config, model: nn.Module, kernels: Kernels, pool: KVPool) -> None:
+    def __init__(self, config: DeviceConfig, model: Model, kernels: Kernels, pool: KVPool) -> None:
         self.model = model
         self.pool = pool
         self._config, self._kernels, self._device = config, kernels, pool.words.device
         self._rows = Rows(config.limits, config.model.vocab_size, self._device)
         self.backend = make_backend(config, self._rows)
         self._graphs = Graphs()
+        self._edits = Penalties(self._rows.tables), Biases()
+        self._scorer = Scorer(self._rows.tables)
         self._row_buffer = pool.checksums.new_zeros(config.limits.rows)
         self._offset_buffer = pool.checksums.new_zeros(config.limits.rows + 1)
 
     def check(self, step: Step) -> HostBatch:
         """Raises `BadBatch`, or brings the row tables up to date. `forward` must follow."""
-        return self._rows.apply(step, self.pool.slots // self._config.limits.page_size)
+        batch = self._rows.apply(step, self.pool.slots // self._config.limits.page_size)
+        for admission in step.admissions:
+            for feature in *self._edits, self._scorer:
+                feature.admit(admission)
+        return batch
 
     def forward(self, batch: HostBatch) -> Forward:
         size = len(batch.rows)
-        graph_size = self._graphs.size_for(size) if batch.decodes == size else None
-        if graph_size is None:
-            logits = self._plan(batch, for_graph=False)()
-        else:
+        only_decodes = batch.decodes == size and not self._scorer.prompt_spans(batch)
+        if only_decodes and (graph_size := self._graphs.size_for(size)):
             self._plan(self._rows.padded(batch, graph_size), for_graph=True)
-            logits = self._graphs.replay(graph_size)[:size]
-        return Forward(batch, self._sequences(batch), logits)
+            return Forward(
+                batch, self._sequences(batch), self._graphs.replay(graph_size)[:size], []
+            )
+        hidden, sequences = self._plan(batch, for_graph=False)(), self._sequences(batch)
+        scores = self._scorer.score_prompts(batch, hidden, self.model.head)
+        logits = self.model.head(hidden.index_select(0, sequences.offsets[1:] - 1))
+        return Forward(batch, sequences, logits, scores)
 
-    def sample(self, forward: Forward) -> Tensor:
+    def sample(self, forward: Forward, masks: Masks | None = None) -> Drawn:
         """Draws a token for each row, and leaves it on the device as the next step's input."""
-        drawn = self._kernels.draw(forward.logits, self._rows.tables, forward.sequences)
-        self._kernels.append(self._rows.tables, forward.sequences, drawn)
-        return drawn
+        batch, logits, tables = forward.batch, forward.logits, self._rows.tables
+        edits = [edit for edit in self._edits if edit.rows.among(batch)]
+        if edits or masks:
+            logits = logits.to(torch.float32, copy=True)
+        for edit in edits:
+            edit.apply(logits, batch)
+        if masks:
+            masks.apply(logits)
+        drawn = self._kernels.draw(logits, tables, forward.sequences)
+        self._kernels.append(tables, forward.sequences, drawn)
+        scores = self._scorer.score_outputs(batch, forward.logits, drawn)
+        return Drawn(Download.start(drawn), forward.scores + scores)
 
     def verify(self, request: Verify) -> Tensor:
         """Those of the pages in which some slot does not hold what the scheduler believes."""
@@ -81,7 +114,8 @@ class Runner:
         nobody = HostBatch(*[np.zeros(0, np.int64)] * 3)
 
         def plan(size: int) -> Callable[[], Tensor]:
-            return self._plan(self._rows.padded(nobody, size), for_graph=True)
+            hidden = self._plan(self._rows.padded(nobody, size), for_graph=True)
+            return lambda: self.model.head(hidden())
 
         # Libraries choose and load their kernels on first use, which a capture cannot include.
         for size in sizes:
@@ -99,10 +133,9 @@ class Runner:
 
         def forward() -> Tensor:
             ids, positions, slots = kernels.locate(self._rows.tables, sequences)
-            last_tokens = sequences.offsets[1:] - 1
-            logits: Tensor = self.model(Batch(ids, positions, slots, last_tokens, pool, attend))
+            hidden: Tensor = self.model(Batch(ids, positions, slots, pool, attend))
             pool.checksums.scatter_(0, slots, kernels.checksum(pool.words, slots, ids, positions))
-            return logits
+            return hidden
 
         return forward
 

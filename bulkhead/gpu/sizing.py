@@ -6,7 +6,7 @@ from pathlib import Path
 import attrs
 
 from bulkhead.gpu.pool import PoolShape
-from bulkhead.messages.config import Config, StartError
+from bulkhead.messages.config import DeviceConfig, StartError
 
 CONTEXT_BYTES = 640 << 20
 """A bare CUDA context, which exists before anything can be measured. About 520 MiB on an H100."""
@@ -28,9 +28,10 @@ class GpuMemory:
     executor_peak: int
 
 
-def gpu_pool_tokens(config: Config, shape: PoolShape, memory: GpuMemory) -> int:
+def gpu_pool_tokens(
+    config: DeviceConfig, shape: PoolShape, memory: GpuMemory, standbys: int
+) -> int:
     fraction, cap = config.executor.memory_fraction, config.executor.max_total_tokens
-    standbys = config.supervisor.standbys
     room = memory.free - standbys * memory.executor_peak - SLACK_BYTES
     wanted = room if fraction is None else int(fraction * memory.total) - memory.weights
     tokens = shape.tokens_in(wanted) if cap is None else min(cap, shape.tokens_in(wanted))
@@ -53,7 +54,7 @@ def gpu_pool_tokens(config: Config, shape: PoolShape, memory: GpuMemory) -> int:
     )
 
 
-def cpu_pool_tokens(config: Config, shape: PoolShape, weights: int, total: int) -> int:
+def cpu_pool_tokens(config: DeviceConfig, shape: PoolShape, weights: int, total: int) -> int:
     fraction, cap = config.executor.memory_fraction, config.executor.max_total_tokens
     if fraction is not None:
         tokens = shape.tokens_in(int(fraction * total) - weights)

@@ -12,7 +12,7 @@ from torch import Tensor
 def stage(array: NDArray[Any], device: torch.device) -> Tensor:
     """A host tensor to copy from. Torch keeps pinned memory until the copies from it have run."""
     tensor = torch.from_numpy(np.ascontiguousarray(array))
-    return tensor.pin_memory() if device.type == "cuda" else tensor
+    return tensor.pin_memory() if device.type == "cuda" and tensor.numel() else tensor
 
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
@@ -39,7 +39,10 @@ class Download:
         return cls(host, torch.cuda.current_stream().record_event())
 
     def wait(self) -> bytes:
+        return self.array().tobytes()
+
+    def array(self) -> NDArray[Any]:
         """May be called on any thread. This is where a device fault usually surfaces."""
         if self._done is not None:
             self._done.synchronize()
-        return self._host.numpy().tobytes()
+        return self._host.numpy()

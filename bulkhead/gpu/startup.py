@@ -11,9 +11,9 @@ from pathlib import Path
 import attrs
 import msgspec
 import torch
-from torch import nn
 
 from bulkhead.gpu import sizing, weights
+from bulkhead.gpu.batch import Model
 from bulkhead.gpu.checkpoint import Checkpoint
 from bulkhead.gpu.layers import rope_table
 from bulkhead.gpu.memory import Region, region_type
@@ -22,7 +22,7 @@ from bulkhead.gpu.pool import KVPool, PoolShape
 from bulkhead.gpu.runner import Runner
 from bulkhead.gpu.warmup import StepCost, scratch_tokens, warm_up
 from bulkhead.kernels.bundle import Kernels
-from bulkhead.messages.config import Config, StartError
+from bulkhead.messages.config import DeviceConfig, StartError
 from bulkhead.messages.lifecycle import HeldMemory
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ class Prepared:
 
 
 class Startup:
-    def __init__(self, config: Config, kernels: Kernels | None = None) -> None:
+    def __init__(self, config: DeviceConfig, kernels: Kernels | None = None) -> None:
         self._config = config
         self._device = torch.device(config.executor.device)
         self._shape = PoolShape(config.model, config.limits, getattr(torch, config.executor.dtype))
@@ -48,8 +48,8 @@ class Startup:
             torch.cuda.set_device(config.executor.gpu_id)
             self._free_at_start, _ = torch.cuda.mem_get_info()
 
-    def load(self) -> Prepared:
-        """Makes the memory: reads the weights, and sizes the pool."""
+    def load(self, standbys: int = 0) -> Prepared:
+        """Makes the memory: reads the weights, and sizes the pool with room for standbys."""
         config, checkpoint = self._config, None
         if not config.executor.dummy_weights:
             checkpoint = Checkpoint(Path(config.model.folder), tied_head=config.model.tied_head)
@@ -58,7 +58,7 @@ class Startup:
         weight_bytes = weights.weight_bytes(model, self._shape.dtype)
         try:
             held_weights = self._fill(model, weight_bytes, checkpoint)
-            tokens = self._size_pool(model, weight_bytes)
+            tokens = self._size_pool(model, weight_bytes, standbys)
         except torch.OutOfMemoryError as error:
             raise StartError(
                 f"the weights ({sizing.gib(weight_bytes)}) and a step of "
@@ -82,12 +82,12 @@ class Startup:
         pool = self._region(pool_descriptor, memory.pool_bytes)
         return self._finish(model, held_weights, pool, memory)
 
-    def _build_model(self, tied_head: bool) -> nn.Module:
+    def _build_model(self, tied_head: bool) -> Model:
         spec = msgspec.structs.replace(self._config.model, tied_head=tied_head)
         rope = rope_table(spec, self._config.limits.context_tokens, self._device)
         return Llama(spec, self._kernels, rope)
 
-    def _fill(self, model: nn.Module, size: int, checkpoint: Checkpoint | None) -> Region:
+    def _fill(self, model: Model, size: int, checkpoint: Checkpoint | None) -> Region:
         if self._device.type == "cpu" and size > (total := sizing.host_memory_bytes()):
             raise StartError(
                 f"the weights take {sizing.gib(size)}, and this machine has {sizing.gib(total)}"
@@ -102,7 +102,7 @@ class Startup:
         region.protect(writable=False)
         return region
 
-    def _size_pool(self, model: nn.Module, weight_bytes: int) -> int:
+    def _size_pool(self, model: Model, weight_bytes: int, standbys: int) -> int:
         if self._device.type == "cpu":
             total = sizing.host_memory_bytes()
             return sizing.cpu_pool_tokens(self._config, self._shape, weight_bytes, total)
@@ -115,14 +115,14 @@ class Startup:
         self._return_spare_memory()
         peak = self._free_at_start - free - weight_bytes + sizing.CONTEXT_BYTES
         measured = sizing.GpuMemory(total, free, weight_bytes, peak)
-        return sizing.gpu_pool_tokens(self._config, self._shape, measured)
+        return sizing.gpu_pool_tokens(self._config, self._shape, measured, standbys)
 
-    def _warm_runner(self, model: nn.Module) -> tuple[Runner, StepCost]:
+    def _warm_runner(self, model: Model) -> tuple[Runner, StepCost]:
         scratch = KVPool.scratch(scratch_tokens(self._config), self._shape, self._device)
         runner = Runner(self._config, model, self._kernels, scratch)
         return runner, warm_up(runner, self._config)
 
-    def _finish(self, model: nn.Module, held: Region, pool: Region, memory: HeldMemory) -> Prepared:
+    def _finish(self, model: Model, held: Region, pool: Region, memory: HeldMemory) -> Prepared:
         runner, cost = self._warm_runner(model)
         runner.capture_graphs(KVPool.over(pool.data, self._shape))
         self._return_spare_memory()

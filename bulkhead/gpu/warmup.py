@@ -8,14 +8,27 @@ import numpy as np
 
 from bulkhead.gpu.rows import HostBatch
 from bulkhead.gpu.runner import Runner
+from bulkhead.gpu.sampler.edits import Masks
 from bulkhead.gpu.staging import Download
 from bulkhead.messages.base import pack
-from bulkhead.messages.config import Config, Limits, ModelSpec
-from bulkhead.messages.requests import Sampling
+from bulkhead.messages.config import DeviceConfig, Limits, ModelSpec
+from bulkhead.messages.requests import Sampling, Scoring
 from bulkhead.messages.steps import RESERVED_PAGE, Admission, Step, Verify
 
 CPU_PREFILL_TOKENS = 32
 """A CPU compiles nothing and its memory is not planned, so it only needs a step to time."""
+
+PLAIN = Sampling(max_tokens=1)
+DEMANDING = Sampling(
+    max_tokens=1,
+    temperature=1.0,
+    top_p=0.5,
+    presence_penalty=1.0,
+    logit_bias=((0, 1.0),),
+    scoring=Scoring(top=1, token_ids=(0,), prompt_from=1),
+    grammar="anything",
+)
+"""Every feature that takes memory or has a kernel to load."""
 
 
 @attrs.frozen
@@ -37,7 +50,7 @@ class StepCost:
         return float(reads * self._one_token_s + tokens * self._prefill_token_s)
 
 
-def scratch_tokens(config: Config) -> int:
+def scratch_tokens(config: DeviceConfig) -> int:
     """The size of pool that `warm_up` needs."""
     limits = config.limits
     return limits.page_size * max(
@@ -45,15 +58,16 @@ def scratch_tokens(config: Config) -> int:
     )
 
 
-def warm_up(runner: Runner, config: Config) -> StepCost:
+def warm_up(runner: Runner, config: DeviceConfig) -> StepCost:
     *small, largest = _warm_up_batches(config)
     for counts in small:
-        _time(runner, counts, config.limits)
-    Download.start(
-        runner.verify(Verify(pack([RESERVED_PAGE]), pack([0]), pack([0] * config.limits.page_size)))
-    ).wait()
-    one_token_s = _time(runner, [1], config.limits)
-    return StepCost(config.model, one_token_s, _time(runner, largest, config.limits) / sum(largest))
+        _time(runner, counts, config, DEMANDING)
+    nothing = pack([0] * config.limits.page_size)
+    Download.start(runner.verify(Verify(pack([RESERVED_PAGE]), pack([0]), nothing))).wait()
+    _time(runner, [1], config, PLAIN)
+    one_token_s = _time(runner, [1], config, PLAIN)
+    largest_s = _time(runner, largest, config, DEMANDING)
+    return StepCost(config.model, one_token_s, largest_s / sum(largest))
 
 
 def largest_batch(limits: Limits) -> list[int]:
@@ -63,7 +77,7 @@ def largest_batch(limits: Limits) -> list[int]:
     return [1] * (limits.rows - len(prefills)) + prefills
 
 
-def _warm_up_batches(config: Config) -> list[list[int]]:
+def _warm_up_batches(config: DeviceConfig) -> list[list[int]]:
     longest = min(config.limits.prefill_tokens, config.limits.context_tokens)
     if config.executor.device == "cpu":
         return [[1], [min(CPU_PREFILL_TOKENS, longest)]]
@@ -73,8 +87,8 @@ def _warm_up_batches(config: Config) -> list[list[int]]:
     return [*([count] for count in counts), largest_batch(config.limits)]
 
 
-def _time(runner: Runner, counts: list[int], limits: Limits) -> float:
-    pages = itertools.count(RESERVED_PAGE + 1)
+def _time(runner: Runner, counts: list[int], config: DeviceConfig, sampling: Sampling) -> float:
+    limits, pages = config.limits, itertools.count(RESERVED_PAGE + 1)
     admissions = [
         Admission(
             row=row,
@@ -82,11 +96,14 @@ def _time(runner: Runner, counts: list[int], limits: Limits) -> float:
             prompt_length=count,
             computed=0,
             pages=pack(itertools.islice(pages, limits.pages_for(count))),
-            sampling=Sampling(max_tokens=1, temperature=1.0, top_p=0.5),
+            sampling=sampling,
+            score_from=sampling.scoring.prompt_from if sampling.scoring else None,
         )
         for row, count in enumerate(counts)
     ]
     step = Step(0, admissions, b"", pack(range(len(counts))), pack(counts))
+    allowed = np.full((len(counts), config.model.vocab_size // 32 + 1), -1, np.int32)
+    masks = Masks(list(range(len(counts))), allowed) if sampling.grammar else None
     started = time.perf_counter()
-    Download.start(runner.sample(runner.forward(runner.check(step)))).wait()
+    runner.sample(runner.forward(runner.check(step)), masks).wait(step.number)
     return time.perf_counter() - started

@@ -1,6 +1,7 @@
 """The resolved configuration: no "auto" is left in it, and nothing changes it after start-up."""
 
 import enum
+import hashlib
 from typing import Literal, TypeAlias
 
 import msgspec
@@ -76,6 +77,15 @@ class GatewayConfig(Section, frozen=True, kw_only=True):
     model_name: str
     max_queued_requests: int
     fault_injection: bool
+    api_key_digest: bytes | None = None
+    admin_key_digest: bytes | None = None
+    """From `key_digest`. No actor is told a key itself, so none can leak it."""
+    allowed_origins: tuple[str, ...] = ()
+    log_requests: bool = False
+
+
+def key_digest(key: bytes) -> bytes:
+    return hashlib.sha256(key).digest()
 
 
 class TokenizerConfig(Section, frozen=True, kw_only=True):
@@ -132,12 +142,21 @@ class SupervisorConfig(Section, frozen=True, kw_only=True):
     crash_dump_folder: str | None
 
 
-class Config(Section, frozen=True, kw_only=True):
+class DeviceConfig(Section, frozen=True, kw_only=True):
+    """All that decides what a step computes. Crash dumps store it: new fields need defaults."""
+
     model: ModelSpec
     limits: Limits
+    executor: ExecutorConfig
+
+
+class Config(DeviceConfig, frozen=True, kw_only=True):
     gateway: GatewayConfig
     tokenizer: TokenizerConfig
     scheduler: SchedulerConfig
-    executor: ExecutorConfig
     supervisor: SupervisorConfig
     log_level: str = "info"
+
+    @property
+    def device(self) -> DeviceConfig:
+        return DeviceConfig(model=self.model, limits=self.limits, executor=self.executor)

@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 import msgspec
 
 from bulkhead.messages.base import Epoch, Message, Record
-from bulkhead.messages.config import Config
+from bulkhead.messages.config import DeviceConfig
 from bulkhead.messages.requests import RequestId, Sampling
 
 
@@ -164,7 +164,7 @@ class CrashDump(msgspec.Struct, frozen=True, kw_only=True):
 
     version: int = 1
     incident: str
-    config: Config
+    config: DeviceConfig
     steps: list[LostStep]
     poison_tokens: tuple[int, ...] = ()
     """Injected, and so injected again by a replay."""

@@ -34,7 +34,7 @@ from bulkhead.messages.requests import (
     Sampled,
     Submit,
 )
-from bulkhead.messages.steps import Step, StepFinished, Verified, Verify
+from bulkhead.messages.steps import Compile, Compiled, Step, StepFinished, Verified, Verify
 
 ToGateway: TypeAlias = (
     PeerUp
@@ -54,9 +54,9 @@ ToGateway: TypeAlias = (
 )
 ToTokenizer: TypeAlias = PeerUp | PeerDown | Encode | Detokenize | Generate | Cancel | Sampled
 ToScheduler: TypeAlias = (
-    PeerUp | PeerDown | Submit | Cancel | FlushCache | StepFinished | Verified | Verdict
+    PeerUp | PeerDown | Submit | Cancel | FlushCache | StepFinished | Verified | Compiled | Verdict
 )
-ToExecutor: TypeAlias = PeerUp | PeerDown | Promote | Verify | Step | Inject
+ToExecutor: TypeAlias = PeerUp | PeerDown | Promote | Verify | Compile | Step | Inject
 ToSupervisor: TypeAlias = (
     Ready
     | StartRefused

@@ -129,7 +129,8 @@ class Encode(Message, frozen=True):
     add_special_tokens: bool = True
     """For a text."""
     tokens: Packed | None = None
-    """Stand for an empty `prompt`. Token ids come here only for the sake of a constraint."""
+    """Stand for an empty `prompt`. Token ids come here only for a constraint, or to be spelled."""
+    spell: bool = False
 
 
 class Encoded(Message, frozen=True):
@@ -138,6 +139,8 @@ class Encoded(Message, frozen=True):
     grammar: str = ""
     """The constraint or the tool choice, known to compile."""
     parsing: Parsing | None = None
+    pieces: list[bytes] = []
+    """With `spell`: each token's own bytes, as in `Scores`."""
 
 
 class EncodeRefused(Message, frozen=True):

@@ -5,7 +5,7 @@ to those tables, and never a sampled token: the device keeps these for itself.
 """
 
 from bulkhead.messages.base import Message, Packed, Record
-from bulkhead.messages.requests import Sampling
+from bulkhead.messages.requests import Sampling, Scores
 
 RESERVED_PAGE = 0
 """Padding rows read and write this page. It is never allocated."""
@@ -24,6 +24,22 @@ class Admission(Record, frozen=True):
     """How many of the tokens have KV in the pages already."""
     pages: Packed
     sampling: Sampling
+    score_from: int | None = None
+    """The first prompt position whose scores are still wanted."""
+
+
+class Compile(Message, frozen=True):
+    """Make a matcher for the row's next admission, which is not sent until this is answered."""
+
+    ticket: int
+    row: int
+    grammar: str
+    output: Packed
+
+
+class Compiled(Message, frozen=True):
+    ticket: int
+    error: str | None = None
 
 
 class Step(Message, frozen=True):
@@ -37,10 +53,21 @@ class Step(Message, frozen=True):
     """How many tokens each row computes."""
 
 
+class Scored(Record, frozen=True):
+    index: int
+    """In the step's batch."""
+    position: int
+    """Of the first token that is scored."""
+    scores: Scores
+
+
 class StepFinished(Message, frozen=True):
     number: int
     tokens: Packed
     """One for each row. That of an unfinished prefill only tells whether it was finite."""
+    scored: list[Scored] = []
+    grammar_failures: dict[int, str] = {}
+    """By index in the batch. The token of such a row is not to be used."""
 
 
 class Verify(Message, frozen=True):

@@ -2,18 +2,22 @@
 
 import random
 from collections import defaultdict, deque
+from functools import partial
 
 import torch
 import transformers
+import trio
 
+from bulkhead.actors.executor.matchers import Matchers
+from bulkhead.actors.executor.worker import Job, Worker
 from bulkhead.actors.scheduler.core import Scheduler
 from bulkhead.cli.serve import resolve
-from bulkhead.gpu.staging import Download
+from bulkhead.gpu.runner import Runner
 from bulkhead.gpu.startup import Startup
 from bulkhead.messages.base import Role, pack
 from bulkhead.messages.lifecycle import PeerUp
 from bulkhead.messages.requests import Sampled, Sampling, Submit
-from bulkhead.messages.steps import Step, StepFinished, Verified, Verify
+from bulkhead.messages.steps import Compile, Step, Verify
 
 
 def configure(folder, flags=""):
@@ -38,6 +42,10 @@ def oracle_logits(folder, prompts, outputs, device="cpu", dtype=torch.float32):
         ]
 
 
+def tokens_of(reply):
+    return [token for output in reply for token in output.tokens]
+
+
 class Engine:
     def __init__(self, config, kernels=None):
         self.prepared = Startup(config, kernels).load()
@@ -47,25 +55,33 @@ class Engine:
         """By request, then by the position that they predict."""
         self.admissions = self.cached_tokens = self._requests = 0
         self._pending = deque()
-        self._outputs = defaultdict(list)
+        self.replies = defaultdict(list)
+        self._matchers = Matchers(config)
+        self._worker = Worker(self.prepared, self._matchers)
+        self.prepared.runner.sample = self._sample
         self._send(PeerUp(Role.EXECUTOR, 1, self.prepared.memory.pool_tokens))
 
-    def generate(self, prompts, max_tokens, **sampling):
-        """The outputs, and for each the logits from which it was drawn."""
+    def run(self, prompts, samplings):
+        """Each request's `Output`s."""
         ids = range(self._requests, self._requests + len(prompts))
         self._requests = ids.stop
-        limits = max_tokens if isinstance(max_tokens, list) else [max_tokens] * len(prompts)
-        for request, prompt, limit in zip(ids, prompts, limits, strict=True):
-            self._send(Submit(request, 0, pack(prompt), b"", Sampling(limit, **sampling)))
+        for request, prompt, sampling in zip(ids, prompts, samplings, strict=True):
+            self._send(Submit(request, 0, pack(prompt), b"", sampling))
         self._route(self.scheduler.advance(0.0))
         while self._pending:
             self._send(self._pending.popleft()())
             self._route(self.scheduler.advance(0.0))
+        return [self.replies[request] for request in ids]
+
+    def generate(self, prompts, max_tokens, **sampling):
+        """The output tokens, and for each the model's logits."""
+        limits = max_tokens if isinstance(max_tokens, list) else [max_tokens] * len(prompts)
+        replies = self.run(prompts, [Sampling(limit, **sampling) for limit in limits])
         logits = [
-            torch.stack([self.logits[request][len(prompt) + at] for at in range(limit)])
-            for request, prompt, limit in zip(ids, prompts, limits, strict=True)
+            torch.stack([self.logits[each.id][len(prompt) + each.position] for each in reply])
+            for prompt, reply in zip(prompts, replies, strict=True)
         ]
-        return [self._outputs[request] for request in ids], logits
+        return list(map(tokens_of, replies)), logits
 
     def _send(self, message):
         self._route(self.scheduler.receive(message, 0.0))
@@ -73,23 +89,22 @@ class Engine:
     def _route(self, outgoing):
         for _, message in outgoing:
             match message:
-                case Step():
-                    self._launch(message)
-                case Verify():
-                    download = Download.start(self.prepared.runner.verify(message))
-                    self._pending.append(lambda download=download: Verified(download.wait()))
+                case Step() | Verify():
+                    self.admissions += len(getattr(message, "admissions", []))
+                    self._step = message
+                    self._pending.append(self._worker.launch(Job(message)))
+                case Compile():
+                    self._matchers.expect(message)
+                    self._pending.append(partial(trio.run, self._matchers.compile, message))
                 case Sampled():
                     for output in message.outputs:
-                        self._outputs[output.id] += output.tokens
+                        self.replies[output.id].append(output)
                         self.cached_tokens += output.cached_tokens * (output.position == 0)
 
-    def _launch(self, step):
-        runner = self.prepared.runner
-        self.admissions += len(step.admissions)
-        forward = runner.forward(runner.check(step))
-        flight = next(each for each in self.scheduler.planner.flights if each.number == step.number)
+    def _sample(self, forward, masks):
+        flights = self.scheduler.planner.flights
+        flight = next(each for each in flights if each.number == self._step.number)
         kept = forward.logits.to(torch.float32, copy=True)
         for (request, start, count), logits in zip(flight.parts, kept, strict=True):
             self.logits[request.submit.id][start + count] = logits
-        download = Download.start(runner.sample(forward))
-        self._pending.append(lambda: StepFinished(step.number, download.wait()))
+        return Runner.sample(self.prepared.runner, forward, masks)

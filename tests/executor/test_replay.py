@@ -50,7 +50,7 @@ def test_the_first_layer_with_a_nan_is_named(checkpoint, tmp_path):
     tensors = load_file(f"{checkpoint('qwen3')}/model.safetensors")
     tensors["model.layers.1.mlp.down_proj.weight"][3, 3] = float("nan")
     save_file(tensors, folder / "model.safetensors")
-    point = outcome(stored(config=configure(folder)))
+    point = outcome(stored(config=configure(folder).device))
     assert (point.layer, point.kind) == ("layers.1.mlp.down_proj", FaultKind.NAN)
 
 
@@ -58,10 +58,10 @@ def test_the_first_layer_with_a_nan_is_named(checkpoint, tmp_path):
 def test_an_illegal_access_is_placed_even_if_it_ends_the_process(
     checkpoint, tmp_path, capsys, device
 ):
-    config = configure(checkpoint("qwen3"), f"--device {device} --state-dir {tmp_path}")
+    config = configure(checkpoint("qwen3"), f"--device {device}").device
     path = tmp_path / "poisoned.json"
     path.write_bytes(msgspec.json.encode(stored(config=config, poison_tokens=(33,))))
-    assert main(["replay", str(path), "--json"]) == 0
+    assert main(["replay", str(path), "--json", "--state-dir", str(tmp_path)]) == 0
     point = json.loads(capsys.readouterr().out)
     assert (point["step"], point["kernel"], point["kind"]) == (
         7,

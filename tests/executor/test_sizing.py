@@ -11,34 +11,34 @@ GIB = 2**30
 H100 = GpuMemory(total=80 * GIB, free=62 * GIB, weights=15 * GIB, executor_peak=3 * GIB)
 
 
-def eight_billion(standbys=1, **executor):
+def eight_billion(**executor):
     config = make_config(
         model={"layers": 36, "kv_heads": 8, "head_dim": 128},
         limits={"page_size": 16, "context_tokens": 40960},
         executor={"max_total_tokens": None} | executor,
-        supervisor={"standbys": standbys},
     )
     return config, PoolShape(config.model, config.limits, torch.bfloat16)
 
 
 @pytest.mark.parametrize(
-    ("settings", "room"),
+    ("settings", "standbys", "room"),
     [
-        ({}, 59 * GIB - SLACK_BYTES),
-        ({"standbys": 0}, 62 * GIB - SLACK_BYTES),
-        ({"memory_fraction": 0.5}, 25 * GIB),
-        ({"memory_fraction": 0.9}, 57 * GIB),
+        ({}, 1, 59 * GIB - SLACK_BYTES),
+        ({}, 0, 62 * GIB - SLACK_BYTES),
+        ({"memory_fraction": 0.5}, 1, 25 * GIB),
+        ({"memory_fraction": 0.9}, 1, 57 * GIB),
     ],
 )
-def test_the_pool_fills_its_room_to_the_page(settings, room):
+def test_the_pool_fills_its_room_to_the_page(settings, standbys, room):
     config, shape = eight_billion(**settings)
-    tokens = gpu_pool_tokens(config, shape, H100)
+    tokens = gpu_pool_tokens(config, shape, H100, standbys)
     assert shape.bytes_for(tokens) <= room < shape.bytes_for(tokens + 16)
 
 
 def test_a_cap_is_kept_exactly_and_makes_a_large_fraction_harmless():
     assert (
-        gpu_pool_tokens(*eight_billion(max_total_tokens=1001, memory_fraction=0.99), H100) == 1001
+        gpu_pool_tokens(*eight_billion(max_total_tokens=1001, memory_fraction=0.99), H100, 1)
+        == 1001
     )
 
 
@@ -46,12 +46,12 @@ def test_a_cap_is_kept_exactly_and_makes_a_large_fraction_harmless():
 def test_a_fraction_that_cannot_serve_is_refused_with_the_numbers(fraction):
     numbers = r"80.00 GiB.*15.00 GiB.*3.00 GiB in each of 2.*58.50 GiB.*above 0.188 and below 0.919"
     with pytest.raises(StartError, match=numbers):
-        gpu_pool_tokens(*eight_billion(memory_fraction=fraction), H100)
+        gpu_pool_tokens(*eight_billion(memory_fraction=fraction), H100, 1)
 
 
 def test_too_many_standbys_are_refused():
     with pytest.raises(StartError, match="no memory is left for KV"):
-        gpu_pool_tokens(*eight_billion(standbys=21), H100)
+        gpu_pool_tokens(*eight_billion(), H100, standbys=21)
 
 
 def test_the_cpu_pool_holds_the_context_if_memory_allows():

@@ -24,10 +24,22 @@ def request(id, tokens, max_tokens=4, *, attempt=0, output=(), fingerprint="", *
 class Rig:
     """A scheduler with a verified executor. Pages hold 4 tokens, and steps are one deep."""
 
-    def __init__(self, pool_tokens=1024, policy="fcfs", prefix_cache=True, dumps=None, **limits):
+    def __init__(
+        self,
+        pool_tokens=1024,
+        policy="fcfs",
+        prefix_cache=True,
+        dumps=None,
+        queue_timeout_s=None,
+        **limits,
+    ):
         config = make_config(
             limits={"steps_in_flight": 1} | limits,
-            scheduler={"policy": policy, "prefix_cache": prefix_cache},
+            scheduler={
+                "policy": policy,
+                "prefix_cache": prefix_cache,
+                "queue_timeout_s": queue_timeout_s,
+            },
             supervisor={"crash_dump_folder": dumps},
         )
         self.scheduler, self.pool_tokens = Scheduler(config), pool_tokens
@@ -44,7 +56,7 @@ class Rig:
 
     @property
     def load(self):
-        return self.scheduler.planner.load()
+        return self.scheduler.seating.load()
 
     def tell(self, *messages):
         outgoing = [out for each in messages for out in self.scheduler.receive(each, self.now)]
@@ -56,7 +68,7 @@ class Rig:
                     self.outputs.setdefault(output.id, []).append(output)
             else:
                 self.sent.append(message)
-        check_pages(self.scheduler.planner)
+        check_pages(self.scheduler)
 
     def take(self, kind):
         taken = [message for message in self.sent if isinstance(message, kind)]

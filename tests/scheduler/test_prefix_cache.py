@@ -36,7 +36,9 @@ def test_the_least_recently_used_leaf_is_evicted(first, cached):
         rig.hit(id, prompt(start, 9))
     rig.hit(4, prompt(70, 5))  # two pages, and only one is free
     tokens = request(5, prompt(first, 9)).prompt
-    assert 4 * len(rig.scheduler.planner.pages.match(unpack(tokens))) == cached
+    assert (
+        4 * len(rig.scheduler.seating.pages.match(unpack(tokens), len(tokens) // 4 - 1)) == cached
+    )
 
 
 def test_a_twin_waits_for_the_prefill_that_it_can_share():

@@ -1,6 +1,6 @@
 import pytest
 
-from bulkhead.actors.scheduler.queue import LPM_WINDOW
+from bulkhead.actors.scheduler.queue import WINDOW
 from bulkhead.messages.base import Role, pack, unpack
 from bulkhead.messages.lifecycle import PeerDown
 from bulkhead.messages.requests import Cancel, Finish, Load
@@ -105,7 +105,7 @@ def test_the_gateway_hears_of_fewer_seats_while_the_pool_is_full():
     rig.tell(request(1, prompt(10, 10), 2), request(2, prompt(30, 10), 1))
     assert rig.take(Load)[-1] == Load(1, 1, 1, total_pages=4, free_pages=1, used_pages=3)
     rig.run()
-    assert rig.take(Load)[-1] == Load(0, 0, 8, total_pages=4, free_pages=1, cached_pages=3)
+    assert rig.take(Load)[-1] == Load(0, 0, 8, 4, free_pages=1, cached_pages=3, evicted_pages=1)
 
 
 @pytest.mark.parametrize(("policy", "order"), [("fcfs", [1, 2, 3, 4]), ("lpm", [3, 2, 1, 4])])
@@ -120,8 +120,8 @@ def test_policies(policy, order):
 def test_lpm_passes_over_a_request_only_so_often():
     rig = Rig(policy="lpm", rows=1)
     rig.run(request(0, prompt(10, 5), 1))
-    hits = [request(id, prompt(10, 5), 1) for id in range(2, 3 * LPM_WINDOW)]
-    assert rig.run(request(1, prompt(100, 5), 1), *hits).index({1: 5}) == LPM_WINDOW
+    hits = [request(id, prompt(10, 5), 1) for id in range(2, 3 * WINDOW)]
+    assert rig.run(request(1, prompt(100, 5), 1), *hits).index({1: 5}) == WINDOW
 
 
 def test_the_highest_page_is_used_first():

@@ -11,6 +11,7 @@ from bulkhead.actors.scheduler.audit import CacheAudit
 from bulkhead.actors.scheduler.pages import Pages
 from bulkhead.actors.scheduler.planner import Planner
 from bulkhead.actors.scheduler.request import Phase
+from bulkhead.actors.scheduler.seating import Seating
 from bulkhead.actors.supervisor.core import Supervisor
 from bulkhead.actors.tokenizer.router import Router
 from bulkhead.messages.faults import Faulted
@@ -29,7 +30,7 @@ def free_a_preempted_request_before_its_step_reports(monkeypatch):
             request.planned = request.computed
         original(planner, request)
 
-    wrap(monkeypatch, Planner, "_settle", settle)
+    wrap(monkeypatch, Seating, "settle", settle)
 
 
 def forget_to_tell_the_executor_of_a_moved_page(monkeypatch):

@@ -7,7 +7,7 @@ import torch
 
 from bulkhead.actors.scheduler.core import Scheduler
 from bulkhead.actors.scheduler.pages import Pages
-from bulkhead.actors.scheduler.planner import Planner
+from bulkhead.actors.scheduler.seating import Seating
 from bulkhead.gpu import rows as real
 from bulkhead.testing import simulate
 from bulkhead.testing.simulation import rows as simulated
@@ -42,9 +42,9 @@ def test_every_seed_holds_and_together_they_reach_every_path(monkeypatch):
 
         monkeypatch.setattr(owner, method, counted)
 
-    spy(Planner, "_preempt", "preemption")
-    spy(Planner, "_has_twin", "twin", after=bool)
-    spy(Planner, "plan_alone", "suspect was waiting", before=lambda it, who: who not in it.seated)
+    spy(Seating, "_preempt", "preemption")
+    spy(Seating, "_has_twin", "twin", after=bool)
+    spy(Seating, "insist_on", "suspect was waiting", before=lambda it, who: who not in it.seated)
     spy(Scheduler, "_mourn", "death during isolation", before=lambda it, *_: bool(it._isolated))
     spy(Scheduler, "_mourn", "death before a verdict", before=lambda it, *_: bool(it._unjudged))
     spy(Pages, "lease", "prefix hit", after=lambda lease: lease and lease.nodes)

@@ -3,12 +3,10 @@
 import os
 from pathlib import Path
 
-from bulkhead.messages.config import Config
 
-
-def executor_environment(config: Config) -> dict[str, str]:
+def executor_environment(state_dir: str) -> dict[str, str]:
     """Ours, under whatever the user has set."""
-    kernels = Path(config.supervisor.state_dir, "kernels")
+    kernels = Path(state_dir, "kernels")
     return {
         "TRITON_CACHE_DIR": str(kernels / "triton"),
         "FLASHINFER_WORKSPACE_BASE": str(kernels / "flashinfer"),

@@ -1,15 +1,18 @@
 """The scheduler without I/O: messages and the time go in, messages come out.
 
-The planner decides what a step holds. This decides whether there may be a step at all: only with
-an executor that has verified the pool, and no verdict on an earlier one's death outstanding.
+The seating decides who has a row and pages, and the planner what a step holds. This decides whether
+there may be a step at all: only with an executor that has verified the pool, and no verdict on an
+earlier one's death outstanding.
 """
 
+import itertools
 from collections import deque
 from typing import assert_never
 
 from bulkhead.actors.scheduler.audit import CacheAudit, running_pages
 from bulkhead.actors.scheduler.planner import Flight, Planner
 from bulkhead.actors.scheduler.request import Phase, Request
+from bulkhead.actors.scheduler.seating import Seating
 from bulkhead.messages.base import Epoch, Outgoing, Role, unpack
 from bulkhead.messages.config import Config
 from bulkhead.messages.faults import (
@@ -22,18 +25,29 @@ from bulkhead.messages.faults import (
 )
 from bulkhead.messages.inboxes import ToScheduler
 from bulkhead.messages.lifecycle import PeerDown, PeerUp
-from bulkhead.messages.requests import Cancel, Load, RequestId, Sampled, Submit
-from bulkhead.messages.steps import Step, StepFinished, Verified
+from bulkhead.messages.requests import (
+    CacheFlushed,
+    Cancel,
+    FlushCache,
+    Load,
+    Output,
+    RequestId,
+    Sampled,
+    Submit,
+)
+from bulkhead.messages.steps import Compiled, Step, StepFinished, Verified
 
 
 class Scheduler:
     def __init__(self, config: Config) -> None:
         self._config = config
-        self.planner = Planner(config)
+        self.seating = Seating(config)
+        self.planner = Planner(config.limits, self.seating)
+        self._tickets = itertools.count()
         self._requests: dict[RequestId, Request] = {}
         self._serving = False
         """There is an executor, and it has verified the running requests' pages."""
-        self._audit = CacheAudit(self.planner.pages, config.limits.page_size)
+        self._audit = CacheAudit(self.seating.pages, config.limits.page_size)
         self._unjudged: set[Epoch] = set()
         self._isolated: deque[Request] = deque()
         """While there are any, the first runs alone and one step deep, until it is cleared."""
@@ -45,15 +59,16 @@ class Scheduler:
     @property
     def idle(self) -> bool:
         """It holds nothing but cached pages, and waits for nobody."""
-        load = self.planner.load()
+        load = self.seating.load()
         work = self._requests or self.planner.flights or load.running or load.waiting
         recovery = self._unjudged or self._isolated or self._stalled_since or not self._audit.done
         return self._serving and not work and not recovery
 
     def receive(self, message: ToScheduler, now: float) -> list[Outgoing]:
+        self.seating.now = now
         match message:
             case Submit():
-                self._submit(message)
+                self._submit(message, now)
             case Cancel():
                 self._end(message.id)
             case StepFinished():
@@ -61,9 +76,15 @@ class Scheduler:
             case Verified() if self._serving:
                 self._audit.answered(unpack(message.bad_pages))
             case Verified():
-                self._recomputed_tokens += self.planner.forget_pages(set(unpack(message.bad_pages)))
-                self._audit = CacheAudit(self.planner.pages, self._config.limits.page_size)
+                self._recomputed_tokens += self.seating.forget_pages(set(unpack(message.bad_pages)))
+                self._audit = CacheAudit(self.seating.pages, self._config.limits.page_size)
                 self._serving = True
+            case Compiled():
+                return self._note_compiled(message)
+            case FlushCache():
+                if not self._requests:
+                    self.seating.pages.flush()
+                return [(Role.GATEWAY, CacheFlushed(message.ticket, flushed=not self._requests))]
             case Verdict():
                 return self._obey(message)
             case PeerUp():
@@ -75,18 +96,22 @@ class Scheduler:
         return []
 
     def advance(self, now: float) -> list[Outgoing]:
-        """Call after each burst of messages."""
-        outgoing: list[Outgoing] = []
+        """Call after each burst of messages, and now and then if the queue has a deadline."""
+        self.seating.now = now
+        outgoing = self._expire(now)
         if self._serving and not self._unjudged:
             if not self.planner.flights:
                 self._last_progress = now
             while step := self._plan():
                 outgoing.append((Role.EXECUTOR, step))
+            for each in self.seating.seated:
+                if each.compile_ticket is None and not each.can_run and each.phase is Phase.RUNNING:
+                    outgoing.append((Role.EXECUTOR, each.compile(next(self._tickets))))
             if not self._requests:
                 outgoing += self._report_resumed(now)
             if request := self._audit.next_slice():
                 outgoing.append((Role.EXECUTOR, request))
-        if (load := self.planner.load()) != self._reported_load:
+        if (load := self.seating.load()) != self._reported_load:
             self._reported_load = load
             outgoing.append((Role.GATEWAY, load))
         return outgoing
@@ -107,20 +132,44 @@ class Scheduler:
             return None
         # After a takeover, streams that were flowing get a step to themselves.
         resuming = self._stalled_since and not planner.flights
-        if resuming and (step := planner.plan(prefill=False, admit=False)):
+        if resuming and (step := planner.plan(prefill=False)):
             return step
-        return planner.plan(prefill=True, admit=self._audit.done)
+        if self._audit.done:
+            self.seating.admit()
+        return planner.plan(prefill=True)
 
-    def _submit(self, submit: Submit) -> None:
+    def _submit(self, submit: Submit, now: float) -> None:
         earlier = self._requests.get(submit.id)
         if earlier is None or earlier.submit.attempt < submit.attempt:
             self._end(submit.id)
-            self._requests[submit.id] = request = Request.of(submit)
-            self.planner.add(request)
+            self._requests[submit.id] = request = Request.of(submit, now)
+            self.seating.add(request)
 
     def _end(self, request_id: RequestId) -> None:
         if (request := self._requests.pop(request_id, None)) is not None:
-            self.planner.end(request)
+            self.seating.end(request)
+
+    def _fail(self, failures: list[Output]) -> list[Outgoing]:
+        for output in failures:
+            self._end(output.id)
+        return [(Role.TOKENIZER, Sampled(failures))] if failures else []
+
+    def _expire(self, now: float) -> list[Outgoing]:
+        """Only those that have never run: work that was begun is finished."""
+        if (timeout_s := self._config.scheduler.queue_timeout_s) is None:
+            return []
+        overdue = self.seating.queue.waiting_since_before(now - timeout_s)
+        error = f"the request waited in the queue for more than {timeout_s:g} s"
+        fresh = [each for each in overdue if each.queued_s is None and not each.submit.output]
+        return self._fail([each.failure(error, "expired") for each in fresh])
+
+    def _note_compiled(self, answer: Compiled) -> list[Outgoing]:
+        for request in self.seating.seated:
+            if request.compile_ticket == answer.ticket:
+                if answer.error is not None:
+                    return self._fail([request.grammar_failure(answer.error)])
+                request.compiled = True
+        return []
 
     def _commit(self, result: StepFinished, now: float) -> list[Outgoing]:
         commit = self.planner.commit(result)
@@ -152,11 +201,11 @@ class Scheduler:
             self._reported_load = None
         if peer.role is not Role.EXECUTOR:
             return []
-        planner, page_size = self.planner, self._config.limits.page_size
-        if planner.pages.total == 0:
-            planner.open_pool(peer.pool_tokens)
+        seating, page_size = self.seating, self._config.limits.page_size
+        if seating.pages.total == 0:
+            seating.open_pool(peer.pool_tokens)
         # Sent even when empty: the answer says that an earlier scheduler's steps have drained.
-        return [(Role.EXECUTOR, running_pages(planner.seated, page_size))]
+        return [(Role.EXECUTOR, running_pages(seating.seated, page_size))]
 
     def _mourn(self, peer: PeerDown, now: float) -> list[Outgoing]:
         if peer.role is Role.TOKENIZER:  # the gateway will submit them all again
@@ -201,6 +250,4 @@ class Scheduler:
             for request_id, request in live.items()
             if request_id in verdict.convicted or request.submit.fingerprint in refused - {""}
         ]
-        for output in failures:
-            self._end(output.id)
-        return [(Role.TOKENIZER, Sampled(failures))] if failures else []
+        return self._fail(failures)

@@ -44,6 +44,7 @@ class Pages:
     def __init__(self, total: int, page_size: int, *, caching: bool) -> None:
         self.total = total
         self.caching = caching
+        self.evicted = 0
         self._page_size = page_size
         # Highest first: an offset that overflows then shows on the first request, not under load.
         self._free = list(range(RESERVED_PAGE + 1, RESERVED_PAGE + 1 + total))
@@ -65,10 +66,10 @@ class Pages:
     def idle_nodes(self) -> list[Node]:
         return list(self._idle)
 
-    def match(self, tokens: Tokens) -> list[Node]:
-        """The longest cached prefix that leaves a token to compute, since logits are not cached."""
+    def match(self, tokens: Tokens, most: int) -> list[Node]:
+        """The longest cached prefix, of at most that many tokens."""
         nodes, node = [], self._root
-        for index in range((len(tokens) - 1) // self._page_size):
+        for index in range(most // self._page_size):
             if (child := node.children.get(self._edge(tokens, index))) is None:
                 break
             nodes.append(node := child)
@@ -93,6 +94,7 @@ class Pages:
         for _ in range(missing):
             if not self._free:
                 self.discard(next(iter(self._idle)))
+                self.evicted += 1
             lease.pages.append(self._free.pop())
         return True
 
@@ -147,6 +149,10 @@ class Pages:
             if node.holders == 0:
                 del self._idle[node]
                 self._free.append(node.page)
+
+    def flush(self) -> None:
+        for node in list(self._root.children.values()):
+            self.discard(node)
 
     def _hold(self, node: Node) -> None:
         self._idle.pop(node, None)

@@ -2,36 +2,72 @@
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Literal
 
 from bulkhead.actors.scheduler.request import Request
 
-LPM_WINDOW = 128
-"""How far `lpm` looks down the queue, and how often the oldest request may be passed over."""
+WINDOW = 128
+"""How many are tried for one step, and how often `lpm` may pass over the first in line."""
+
+STARVATION_S = 10.0
+"""How long higher priorities may keep the longest-waiting request from a turn."""
 
 
 class Queue:
     def __init__(self, policy: Literal["fcfs", "lpm"]) -> None:
         self._policy = policy
-        self._requests: OrderedDict[Request, None] = OrderedDict()
+        self._lines: dict[float, OrderedDict[Request, None]] = {}
+        """One for each rank."""
+        self._since: OrderedDict[Request, float] = OrderedDict()
         self._passed_over = 0
+        self._oldest_served_at = 0.0
 
     def __len__(self) -> int:
-        return len(self._requests)
+        return len(self._since)
 
-    def add(self, request: Request, *, front: bool = False) -> None:
-        self._requests[request] = None
-        self._requests.move_to_end(request, last=not front)
+    def add(self, request: Request, now: float, *, front: bool = False) -> None:
+        line = self._lines.setdefault(request.rank, OrderedDict())
+        line[request] = None
+        line.move_to_end(request, last=not front)
+        self._since[request] = now
 
     def remove(self, request: Request) -> None:
-        was_oldest = request is next(iter(self._requests))
-        self._passed_over = 0 if was_oldest else self._passed_over + 1
-        del self._requests[request]
+        line = self._lines[request.rank]
+        self._passed_over = 0 if request is next(iter(line)) else self._passed_over + 1
+        del line[request], self._since[request]
+        if not line:
+            del self._lines[request.rank]
+
+    def serve(self, request: Request, now: float) -> None:
+        if request is next(iter(self._since)):
+            self._oldest_served_at = now
+        self.remove(request)
 
     def candidates(self, cached_pages: Callable[[Request], int]) -> list[Request]:
-        """Those to try for one step, best first."""
-        window = list(itertools.islice(self._requests, LPM_WINDOW))
-        if self._policy == "lpm" and self._passed_over < LPM_WINDOW:
-            window.sort(key=cached_pages, reverse=True)
+        """Best first."""
+        lines = (self._lines[rank] for rank in sorted(self._lines, reverse=True))
+        window = list(itertools.islice(itertools.chain.from_iterable(lines), WINDOW))
+        if self._policy == "lpm" and self._passed_over < WINDOW:
+            window.sort(key=lambda request: (request.rank, cached_pages(request)), reverse=True)
         return window
+
+    def favour_the_starved(self, now: float) -> bool:
+        """Whether the longest-waiting request has been lifted above all priorities.
+
+        Ranking by age instead would let a long backlog of batch work outrank every newcomer.
+        """
+        if len(self._lines) < 2:
+            return False
+        oldest, since = next(iter(self._since.items()))
+        starved = now - max(since, self._oldest_served_at) > STARVATION_S
+        if not starved or oldest.rank == max(self._lines):
+            return False
+        self.remove(oldest)
+        oldest.favour()
+        self.add(oldest, now)
+        self._oldest_served_at = now
+        return True
+
+    def waiting_since_before(self, time: float) -> Iterator[Request]:
+        return itertools.takewhile(lambda request: self._since[request] < time, self._since)

@@ -1,14 +1,20 @@
 """One attempt of one request, as the scheduler sees it."""
 
 import enum
-from typing import Self
+import math
+from typing import Literal, Self
 
 import attrs
+from msgspec.structs import replace
 
 from bulkhead.actors.scheduler.pages import Lease, Tokens
-from bulkhead.messages.base import unpack
+from bulkhead.messages.base import pack, unpack
 from bulkhead.messages.faults import Involved
-from bulkhead.messages.requests import Finish, Output, Submit
+from bulkhead.messages.requests import Finish, Output, Scores, Service, Submit
+from bulkhead.messages.steps import Admission, Compile
+
+FAVOURED_TOKENS = 64
+"""How far a starved request may run before its priority counts again."""
 
 
 class Phase(enum.Enum):
@@ -31,6 +37,12 @@ class Request:
     """The prompt, and the output that the host has seen."""
     prompt_length: int
     final_length: int
+    arrived: float
+    rank: float
+    """Its priority, or infinity while it is favoured."""
+    score_from: int | None
+    """The next prompt position to be scored, if there is one."""
+    prompt_scores: list[Scores] = attrs.field(factory=list)
     phase: Phase = Phase.WAITING
     row: int = -1
     lease: Lease = attrs.field(factory=Lease)
@@ -40,8 +52,14 @@ class Request:
     """Tokens whose KV an executor has reported."""
     planned: int = 0
     """The same once the steps in flight have."""
-    cached_tokens: int | None = None
-    """The prefix hit at its first admission."""
+    compile_ticket: int | None = None
+    compiled: bool = False
+    """The executor has a matcher for its row."""
+    queued_s: float | None = None
+    cached_tokens: int = 0
+    """These two are of its first admission."""
+    preemptions: int = 0
+    favoured_until: int = 0
     tainted_at: int | None = None
     furthest_chunk: int = 0
     """Where the furthest step ended that it has come through since its last token."""
@@ -49,18 +67,32 @@ class Request:
     """The milestone that clears it of the deaths it has been caught in."""
 
     @classmethod
-    def of(cls, submit: Submit) -> Self:
+    def of(cls, submit: Submit, now: float) -> Self:
         tokens = unpack(submit.prompt)
-        prompt_length = len(tokens)
+        prompt_length, scoring = len(tokens), submit.sampling.scoring
         tokens.frombytes(submit.output)
-        return cls(submit, tokens, prompt_length, prompt_length + submit.sampling.max_tokens)
+        # An earlier attempt gave the prompt's scores with its first token.
+        score_from = scoring.prompt_from if scoring and not submit.output else None
+        if score_from is not None and score_from >= prompt_length:
+            score_from = None
+        final_length = prompt_length + submit.sampling.max_tokens
+        return cls(submit, tokens, prompt_length, final_length, now, submit.priority, score_from)
 
     @property
     def owed(self) -> int:
         """Tokens that a further step could compute. The device knows one more than the host."""
-        if self.planned + 1 >= self.final_length:
+        if self.planned + 1 >= self.final_length and self.planned >= self.prompt_length:
             return 0
         return max(1, len(self.tokens) - self.planned)
+
+    @property
+    def reusable_tokens(self) -> int:
+        """How many may come from the cache, which holds no logits."""
+        return (self.score_from or len(self.tokens)) - 1
+
+    @property
+    def can_run(self) -> bool:
+        return self.phase is Phase.RUNNING and (self.compiled or not self.submit.sampling.grammar)
 
     @property
     def reached(self) -> int:
@@ -81,22 +113,67 @@ class Request:
         submit = self.submit
         return Involved(submit.id, submit.name, submit.fingerprint, self.reached, self.goal)
 
-    def accept(self, token: int) -> Output:
-        self.tokens.append(token)
-        self.furthest_chunk = 0
-        if token in self.submit.sampling.stop_token_ids:
-            return self._output([token], Finish("stop", matched=token))
-        return self._output(
-            [token], Finish("length") if len(self.tokens) >= self.final_length else None
+    def favour(self) -> None:
+        self.rank, self.favoured_until = math.inf, len(self.tokens) + FAVOURED_TOKENS
+
+    def lose_row(self) -> None:
+        """The executor knows nothing of it any more."""
+        self.pages_sent, self.compile_ticket, self.compiled = None, None, False
+
+    def compile(self, ticket: int) -> Compile:
+        self.compile_ticket, output = ticket, self.tokens[self.prompt_length :].tobytes()
+        return Compile(ticket, self.row, self.submit.sampling.grammar, output)
+
+    def admission(self) -> Admission:
+        return Admission(
+            row=self.row,
+            tokens=self.tokens.tobytes(),
+            prompt_length=self.prompt_length,
+            computed=self.computed,
+            pages=pack(self.lease.pages),
+            sampling=self.submit.sampling,
+            score_from=self.score_from,
         )
 
-    def failure(self, error: str) -> Output:
-        return self._output([], Finish("error", error=error))
+    def keep_prompt_scores(self, scores: Scores) -> None:
+        self.prompt_scores.append(scores)
+        self.score_from = self.computed + 1 if self.computed + 1 < self.prompt_length else None
 
-    def _output(self, tokens: list[int], finish: Finish | None) -> Output:
-        position = len(self.tokens) - len(tokens) - self.prompt_length
-        submit = self.submit
-        return Output(submit.id, submit.attempt, position, tokens, self.cached_tokens or 0, finish)
+    def accept(self, token: int, scores: Scores | None) -> Output:
+        if self.final_length == self.prompt_length:
+            return self._output([], Finish("length"))
+        self.tokens.append(token)
+        self.furthest_chunk = 0
+        if len(self.tokens) == self.favoured_until:
+            self.rank = self.submit.priority
+        finish = None
+        if token in self.submit.sampling.stop_token_ids:
+            finish = Finish("stop", matched=token)
+        elif len(self.tokens) >= self.final_length:
+            finish = Finish("length")
+        return self._output([token], finish, scores)
+
+    def failure(self, error: str, reason: Literal["error", "expired"] = "error") -> Output:
+        return self._output([], Finish(reason, error=error))
+
+    def grammar_failure(self, error: str) -> Output:
+        return self.failure(f"the grammar cannot be enforced: {error}")
+
+    def _output(
+        self, tokens: list[int], finish: Finish | None, scores: Scores | None = None
+    ) -> Output:
+        submit, position = self.submit, len(self.tokens) - len(tokens) - self.prompt_length
+        output = Output(
+            submit.id, submit.attempt, position, tokens, self.cached_tokens, finish, scores=scores
+        )
+        if finish is None and position > len(submit.output) // 4:
+            return output
+        scoring, parts, self.prompt_scores = submit.sampling.scoring, self.prompt_scores, []
+        if position == 0 and scoring and scoring.prompt_from is not None:
+            ids, logprobs = (e.token_ids for e in parts), (e.logprobs for e in parts)
+            output = replace(output, prompt_scores=Scores(b"".join(ids), b"".join(logprobs)))
+        queued_s = self.queued_s or 0.0
+        return replace(output, service=Service(queued_s, self.preemptions))
 
 
 def _milestone(tokens: int, chunk_end: int) -> int:

@@ -150,7 +150,7 @@ class Inquest:
         path = str(Path(self._config.crash_dump_folder, f"{case.incident.id}.dump.json"))
         dump = CrashDump(
             incident=case.incident.id,
-            config=case.dead.config,
+            config=case.dead.config.device,
             steps=account.steps,
             poison_tokens=self._succession.poison_tokens,
         )

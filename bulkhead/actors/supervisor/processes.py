@@ -97,6 +97,7 @@ class Processes:
 
     def _start(self, order: Spawn, *descriptors: int) -> int:
         launch = Launch(order.config, self._directory, order.epoch, descriptors, order.memory)
+        state_dir = order.config.supervisor.state_dir
         with tempfile.TemporaryFile(dir=self._directory) as stdin:
             stdin.write(msgspec.msgpack.encode(launch))
             stdin.seek(0)
@@ -105,7 +106,7 @@ class Processes:
             process = self._running[order.epoch] = subprocess.Popen(
                 [sys.executable, "-P", "-m", MODULES[order.role], str(os.getpid())],
                 stdin=stdin,
-                env=executor_environment(order.config) if order.role is Role.STANDBY else None,
+                env=executor_environment(state_dir) if order.role is Role.STANDBY else None,
                 pass_fds=descriptors,
                 start_new_session=True,
             )

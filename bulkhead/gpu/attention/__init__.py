@@ -7,7 +7,7 @@ from torch import Tensor
 
 from bulkhead.gpu.rows import HostBatch, Rows
 from bulkhead.kernels.tables import Sequences
-from bulkhead.messages.config import Config
+from bulkhead.messages.config import DeviceConfig
 
 Attend: TypeAlias = Callable[[Tensor, Tensor, Tensor], Tensor]
 """(queries, keys, values) to output, with the shapes of `kernels.reference.attention.attend`."""
@@ -19,7 +19,7 @@ class Backend(Protocol):
         that a graph captured under one plan replays under the next."""
 
 
-def make_backend(config: Config, rows: Rows) -> Backend:
+def make_backend(config: DeviceConfig, rows: Rows) -> Backend:
     # Imported on demand: Triton and FlashInfer need not be installed, and are slow to load.
     match config.executor.attention_backend:
         case "torch":

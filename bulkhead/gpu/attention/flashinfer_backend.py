@@ -9,7 +9,7 @@ from bulkhead.gpu.rows import HostBatch, Rows
 from bulkhead.gpu.staging import overwrite, stage
 from bulkhead.kernels.flashinfer import PagedAttention, make_workspace
 from bulkhead.kernels.tables import Sequences
-from bulkhead.messages.config import Config
+from bulkhead.messages.config import DeviceConfig
 
 
 class FlashInferBackend:
@@ -18,7 +18,7 @@ class FlashInferBackend:
     FlashInfer schedules on the host, so this backend needs the upper bounds to be exact.
     """
 
-    def __init__(self, config: Config, rows: Rows) -> None:
+    def __init__(self, config: DeviceConfig, rows: Rows) -> None:
         model = config.model
         self._rows = rows
         self._page_size = config.limits.page_size

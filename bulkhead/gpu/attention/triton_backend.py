@@ -6,13 +6,13 @@ from bulkhead.gpu.rows import HostBatch
 from bulkhead.gpu.staging import overwrite
 from bulkhead.kernels.fused import attention
 from bulkhead.kernels.tables import RowTables, Sequences
-from bulkhead.messages.config import Config
+from bulkhead.messages.config import DeviceConfig
 
 
 class TritonBackend:
     """Needs no compiler but Triton's, and no length on the host."""
 
-    def __init__(self, config: Config, tables: RowTables) -> None:
+    def __init__(self, config: DeviceConfig, tables: RowTables) -> None:
         model = config.model
         self._tables = tables
         self._group = model.query_heads // model.kv_heads

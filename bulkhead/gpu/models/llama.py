@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from bulkhead.gpu.batch import Batch
+from bulkhead.gpu.batch import Batch, Model
 from bulkhead.gpu.layers import AddNorm, Embedding, FusedLinear, Linear, Scale
 from bulkhead.kernels.bundle import Kernels
 from bulkhead.messages.config import ModelSpec
@@ -55,7 +55,7 @@ class Layer(nn.Module):
         return self.mlp(self.post_attention_layernorm(update, residual))
 
 
-class Llama(nn.Module):
+class Llama(Model):
     def __init__(self, spec: ModelSpec, kernels: Kernels, rope: Tensor) -> None:
         super().__init__()
         self.kernels, self.rope = kernels, rope
@@ -65,11 +65,12 @@ class Llama(nn.Module):
         self.lm_head = None if spec.tied_head else Embedding(spec.vocab_size, spec.width)
 
     def forward(self, batch: Batch) -> Tensor:
-        """Logits, [sequences, vocabulary]."""
         angles = self.rope.index_select(0, batch.positions)
         update = self.embed_tokens(batch.token_ids)  # [tokens, width]
         residual = torch.zeros_like(update)
         for layer in self.layers:
             update = layer(update, residual, angles, batch)
-        hidden = self.norm(update, residual).index_select(0, batch.last_tokens)
+        return self.norm(update, residual)
+
+    def head(self, hidden: Tensor) -> Tensor:
         return self.kernels.linear(hidden, (self.lm_head or self.embed_tokens).weight)

@@ -15,7 +15,15 @@ from bulkhead.messages.base import Role, pack, unpack
 from bulkhead.messages.faults import Faulted, FaultKind, Inject
 from bulkhead.messages.inboxes import ToExecutor
 from bulkhead.messages.lifecycle import HeldMemory, PeerDown, PeerUp, Promote, Ready
-from bulkhead.messages.steps import NOT_FINITE, Step, StepFinished, Verified, Verify
+from bulkhead.messages.steps import (
+    NOT_FINITE,
+    Compile,
+    Compiled,
+    Step,
+    StepFinished,
+    Verified,
+    Verify,
+)
 from bulkhead.testing.simulation import model
 from bulkhead.testing.simulation.rows import Row, Rows
 from bulkhead.testing.simulation.world import QUICK_S, Process, World
@@ -52,6 +60,8 @@ class Executor(Process[ToExecutor]):
         self._jobs: deque[Job] = deque()
         self._poison: set[int] = set()
         self._strays = False
+        self._compiling: dict[int, Compile] = {}
+        self._matchers: dict[int, Compile] = {}
 
     def start(self) -> None:
         if self.pool.spoiled and self.world.rng.random() < 0.5:
@@ -66,6 +76,9 @@ class Executor(Process[ToExecutor]):
                 self._jobs.append(Job(message))
                 if len(self._jobs) == 1:
                     self.world.within(JOB_S, self._work)
+            case Compile():
+                self._compiling[message.row] = message
+                self.world.within(2 * JOB_S, lambda: self._compile(message))
             case Promote():
                 assert self.pool.writer is None, "two executors can write to the pool"
                 self.pool.writer, self.role = self, Role.EXECUTOR
@@ -74,6 +87,7 @@ class Executor(Process[ToExecutor]):
                 assert message.token_id is not None
                 self._poison.add(message.token_id)
             case PeerDown():
+                self._compiling.clear()
                 for job in self._jobs:
                     job.wanted = False
             case PeerUp():
@@ -98,6 +112,11 @@ class Executor(Process[ToExecutor]):
             rng, slots = self.world.rng, self.pool.slots
             for _ in range(rng.choice([1, 3, len(slots)]) if self._strays else 0):
                 slots[rng.randrange(len(slots))] = rng.getrandbits(60)
+
+    def _compile(self, request: Compile) -> None:
+        if self._compiling.get(request.row) is request:
+            self._matchers[request.row] = request
+            self.send(Role.SCHEDULER, Compiled(request.ticket))
 
     def _work(self) -> None:
         if self.pool.writer is not self:
@@ -126,6 +145,14 @@ class Executor(Process[ToExecutor]):
         return Verified(pack(bad))
 
     def _run(self, step: Step) -> StepFinished | None:
+        for each in step.admissions:
+            if each.sampling.grammar:
+                matcher, output = (
+                    self._matchers.pop(each.row),
+                    each.tokens[4 * each.prompt_length :],
+                )
+                assert (matcher.grammar, matcher.output) == (each.sampling.grammar, output)
+                self.world.note("grammar")
         batch = self._rows.apply(step)
         guilty = [row.sampling for row, count in batch if self._faults_on(row, count)]
         if guilty or (self._broken and len(batch) >= self.world.scenario.broken_rows):

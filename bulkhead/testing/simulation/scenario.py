@@ -145,6 +145,7 @@ def _tokens(rng: Random, stems: list[list[int]], capacity: int) -> list[int]:
 def _prompt(rng: Random, seed: int, tokens: list[int], capacity: int) -> Prompt:
     max_tokens = min(rng.randint(1, 14), capacity - len(tokens))
     sampling = Sampling(max_tokens, temperature=rng.choice([0.0, 1.0]), seed=seed)
+    sampling = replace(sampling, grammar=f"grammar {seed}" if rng.random() < 0.2 else "")
     text = TextOptions()
     if (kind := rng.random()) < 0.2:
         stop = rng.choice(model.continuation(tokens, sampling))
@@ -153,7 +154,15 @@ def _prompt(rng: Random, seed: int, tokens: list[int], capacity: int) -> Prompt:
         text = TextOptions(stop=("".join(rng.choices("abcd", k=2)),))
     source = pack(tokens) if rng.random() < 0.6 else " ".join(map(str, tokens))
     choices = rng.choice([1, 1, 1, 2, 3])
-    return Prompt(f"r{seed}", source, sampling, text, choices, fingerprint=f"#{seed}")
+    return Prompt(
+        f"r{seed}",
+        source,
+        sampling,
+        text,
+        choices,
+        fingerprint=f"#{seed}",
+        priority=rng.choice([0, 0, 0, 1, -1]),
+    )
 
 
 _HARMS = {

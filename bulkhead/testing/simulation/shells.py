@@ -3,7 +3,6 @@
 from collections import deque
 
 from bulkhead.actors.scheduler.core import Scheduler
-from bulkhead.actors.scheduler.planner import Planner
 from bulkhead.actors.supervisor.effects import Spawn
 from bulkhead.actors.tokenizer.router import Router
 from bulkhead.gateway.ledger import Ledger
@@ -118,28 +117,30 @@ class SchedulerProcess(Process[ToScheduler]):
             self.fault(FaultKind.EXCEPTION, [UNNAMED_CULPRIT])
         else:
             self.send_all(self.scheduler.receive(message, self.world.now))
-            check_pages(self.scheduler.planner)
+            check_pages(self.scheduler)
 
     def advance(self) -> None:
         if outgoing := self.scheduler.advance(self.world.now):
             self.send_all(outgoing)
-            check_pages(self.scheduler.planner)
+            check_pages(self.scheduler)
             assert len(self.scheduler.planner.flights) <= self._depth, "too many steps in flight"
 
 
-def check_pages(planner: Planner) -> None:
+def check_pages(scheduler: Scheduler) -> None:
     """Each page is in exactly one place: free, cached, shared, one lease's own, or one step's."""
-    pages = planner.pages.unheld()
+    pages = scheduler.seating.pages.unheld()
     shared = set()
-    for request in planner.seated:
+    for request in scheduler.seating.seated:
         lease = request.lease
         shared.update(lease.nodes)
         pages += lease.pages[len(lease.nodes) :]
     pages += [node.page for node in shared]
-    for flight in planner.flights:
+    for flight in scheduler.planner.flights:
         pages += flight.displaced_pages
     pages.sort()
-    assert pages == list(range(1, planner.pages.total + 1)), f"pages are not conserved: {pages}"
+    assert pages == list(range(1, scheduler.seating.pages.total + 1)), (
+        f"pages are not conserved: {pages}"
+    )
 
 
 def _holds(submit: Submit, token: int) -> bool:

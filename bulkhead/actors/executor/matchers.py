@@ -1,0 +1,115 @@
+"""The grammar matchers of the rows that have one.
+
+A mask depends on the token before it, but a forward pass does not. So the host waits for the last
+step's tokens, and builds this step's masks, while the device runs this step's model.
+"""
+
+import attrs
+import numpy as np
+import trio
+from llguidance import LLExecutor, LLMatcher, LLTokenizer
+from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
+
+from bulkhead.actors import grammars
+from bulkhead.actors.grammars import GrammarError
+from bulkhead.gpu.rows import HostBatch
+from bulkhead.gpu.sampler.by_row import ByRow
+from bulkhead.gpu.sampler.edits import Masks
+from bulkhead.gpu.staging import Download
+from bulkhead.messages.base import unpack
+from bulkhead.messages.config import Config
+from bulkhead.messages.steps import Compile, Compiled, Step
+
+COMPILER_THREADS = 4
+
+
+@attrs.frozen
+class _Constrained:
+    matcher: LLMatcher
+    admitted: int
+    """A step that ends short of this many tokens is a prefill, and its draw is not kept."""
+
+
+class Matchers:
+    """`compile` and `forget_compiles` run on the event loop; the rest, on the device's thread."""
+
+    def __init__(self, config: Config) -> None:
+        self._vocab_size = config.model.vocab_size
+        self._vocabulary: LLTokenizer | str
+        try:
+            self._vocabulary = grammars.load_vocabulary(config)
+        except GrammarError as error:  # other requests can be served all the same
+            self._vocabulary = str(error)
+        self._compilers = trio.CapacityLimiter(COMPILER_THREADS)
+        self._latest: dict[int, Compile] = {}
+        self._compiled: dict[int, LLMatcher] = {}
+        self._workers = LLExecutor()
+        self._rows: ByRow[_Constrained] = ByRow()
+        self._drawing: dict[int, LLMatcher] = {}
+        self._drawn: Download | None = None
+
+    def expect(self, request: Compile) -> None:
+        self._latest[request.row] = request
+
+    def forget_compiles(self) -> None:
+        self._latest.clear()
+
+    async def compile(self, request: Compile) -> Compiled | None:
+        """None if the row has since gone to another request, or its scheduler has died."""
+        async with self._compilers:
+            if self._latest.get(request.row) is not request:
+                return None
+            outcome = await self._build(request)
+        if self._latest.get(request.row) is not request:
+            return None
+        if isinstance(outcome, str):
+            return Compiled(request.ticket, outcome)
+        self._compiled[request.row] = outcome
+        return Compiled(request.ticket)
+
+    async def _build(self, request: Compile) -> LLMatcher | str:
+        if isinstance(self._vocabulary, str):
+            return self._vocabulary
+        arguments = self._vocabulary, request.grammar, unpack(request.output).tolist()
+        with trio.move_on_after(grammars.COMPILE_DEADLINE_S):
+            try:
+                return await trio.to_thread.run_sync(
+                    grammars.compile_grammar, *arguments, abandon_on_cancel=True
+                )
+            except GrammarError as error:
+                return str(error)
+        return f"it did not compile in {grammars.COMPILE_DEADLINE_S:g} s"
+
+    def masks(self, step: Step, batch: HostBatch) -> tuple[Masks | None, dict[int, str]]:
+        """Also returns, by index in the batch, why a matcher cannot go on. `follow` must follow."""
+        if self._drawn is not None and self._drawing:
+            tokens = self._drawn.array().tolist()
+            for index, matcher in self._drawing.items():
+                matcher.consume_token(max(tokens[index], 0))  # a failed row is not coming back
+        for each in step.admissions:
+            self._rows.set(each.row, None)
+            if each.sampling.grammar:
+                constrained = _Constrained(self._compiled.pop(each.row), len(each.tokens) // 4)
+                self._rows.set(each.row, constrained)
+        self._drawing = {
+            index: row.matcher
+            for index, row in self._rows.among(batch).items()
+            if batch.length_upper_bounds[index] >= row.admitted
+        }
+        if not self._drawing:
+            return None, {}
+
+        matchers = list(self._drawing.values())
+        bits = allocate_token_bitmask(len(matchers), self._vocab_size)
+        fill_next_token_bitmask_par(
+            self._workers, list(zip(matchers, range(len(bits)), strict=True)), bits
+        )
+        failures = {}
+        for line, (index, matcher) in zip(bits, self._drawing.items(), strict=True):
+            if matcher.is_error():
+                failures[index] = grammars.error_of(matcher)
+                line.fill(np.int32(-1))  # or the draw would fail as if the model had
+        return Masks(list(self._drawing), bits), failures
+
+    def follow(self, drawn: Download) -> None:
+        self._drawn = drawn

@@ -1,0 +1,73 @@
+"""What the executor's device thread does with each message."""
+
+from collections.abc import Callable
+from typing import TypeAlias, assert_never
+
+import attrs
+from msgspec.structs import replace
+
+from bulkhead.actors.executor.matchers import Matchers
+from bulkhead.gpu.injection import Injector
+from bulkhead.gpu.staging import Download
+from bulkhead.gpu.startup import Prepared
+from bulkhead.messages.faults import Inject
+from bulkhead.messages.lifecycle import Promote
+from bulkhead.messages.steps import Step, StepFinished, Verified, Verify
+
+Result: TypeAlias = Callable[[], StepFinished | Verified | None]
+"""Waits for the device, on any thread, and returns what to tell the scheduler."""
+
+VERIFY_BYTES_PER_S = 2e8
+"""Far below any device's rate: it only bounds how long a check of the pool may take."""
+
+
+@attrs.define(eq=False)
+class Job:
+    work: Promote | Verify | Step | Inject
+    estimate_s: float = 0.0
+    wanted: bool = True
+    """False once the scheduler that asked has died."""
+
+    @property
+    def step(self) -> int | None:
+        return self.work.number if isinstance(self.work, Step) else None
+
+
+class Worker:
+    def __init__(self, prepared: Prepared, matchers: Matchers) -> None:
+        self._prepared, self._runner, self._matchers = prepared, prepared.runner, matchers
+        self._injector = Injector(prepared)
+
+    def launch(self, job: Job) -> Result:
+        match job.work:
+            case Step():
+                return self._step(job, job.work)
+            case Verify():
+                share = len(job.work.tokens) / 4 / self._runner.pool.slots
+                job.estimate_s = share * self._prepared.memory.pool_bytes / VERIFY_BYTES_PER_S
+                bad_pages = Download.start(self._runner.verify(job.work))
+                return lambda: Verified(bad_pages.wait())
+            case Promote():
+                self._prepared.pool.protect(writable=True)
+                self._injector.poison_tokens.update(job.work.poison_tokens)
+            case Inject():
+                self._injector.inject(job.work)
+            case _:
+                assert_never(job.work)
+        marker = Download.start(self._runner.pool.checksums[:1])
+
+        def nothing() -> None:
+            marker.wait()  # so that a fault shows at once
+
+        return nothing
+
+    def _step(self, job: Job, step: Step) -> Result:
+        batch = self._runner.check(step)
+        job.estimate_s = self._prepared.cost.seconds(batch)
+        self._injector.before_forward(step)
+        forward = self._runner.forward(batch)
+        masks, failures = self._matchers.masks(step, batch)
+        self._injector.before_sample(forward)
+        drawn = self._runner.sample(forward, masks)
+        self._matchers.follow(drawn.tokens)
+        return lambda: replace(drawn.wait(step.number), grammar_failures=failures)

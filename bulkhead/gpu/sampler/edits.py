@@ -1,0 +1,111 @@
+"""Changes to the logits before a draw. They are made in place, in float32."""
+
+import math
+
+import attrs
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from bulkhead.gpu.rows import HostBatch
+from bulkhead.gpu.sampler.by_row import ByRow
+from bulkhead.gpu.staging import upload
+from bulkhead.kernels.tables import RowTables
+from bulkhead.messages.steps import Admission
+
+ROWS_AT_ONCE = 64
+"""Bounds the temporaries that are as wide as the vocabulary or the context."""
+
+DISCOURAGED = -1e30
+"""Loses to any other token, but is still drawn if a grammar allows nothing else."""
+
+
+@attrs.define
+class Penalties:
+    _tables: RowTables
+    rows: ByRow[tuple[int, int, float, float, float]] = attrs.field(factory=ByRow)
+
+    def admit(self, admission: Admission) -> None:
+        each = admission.sampling
+        strengths = each.repetition_penalty, each.presence_penalty, each.frequency_penalty
+        entry = admission.row, admission.prompt_length, *strengths
+        self.rows.set(admission.row, None if strengths == (1, 0, 0) else entry)
+
+    def apply(self, logits: Tensor, batch: HostBatch) -> None:
+        chosen = self.rows.among(batch)
+        entries = np.array([(i, batch.counts[i], *each) for i, each in chosen.items()], np.float32)
+        for first in range(0, len(entries), ROWS_AT_ONCE):
+            part = entries[first : first + ROWS_AT_ONCE]
+            longest = int(batch.length_upper_bounds[part[:, 0].astype(int)].max())
+            self._penalize(logits, upload(part.T, logits.device)[:, :, None], longest)
+
+    def _penalize(self, logits: Tensor, columns: Tensor, longest: int) -> None:
+        index, count, row, prompt_length = columns[:4].long()
+        repetition, presence, frequency = columns[4:]
+        # Past its end a row repeats its first token, which is of the prompt and so not counted.
+        positions = torch.arange(longest, device=logits.device)
+        positions = positions * (positions < self._tables.lengths[row] + count)
+        seen = self._tables.tokens[row, positions].long()
+        tally = logits.new_zeros(len(seen), logits.shape[1])
+        times = tally.scatter_add_(1, seen, (positions >= prompt_length).float()).gather(1, seen)
+        values = logits[index, seen]
+        values = torch.where(values > 0, values / repetition, values * repetition)
+        # A token that was seen twice is written twice, with the same value.
+        logits[index, seen] = values - presence * (times > 0) - frequency * times
+
+
+@attrs.frozen
+class _Bias:
+    tokens: NDArray[np.int64]
+    values: NDArray[np.float32]
+    until_length: float
+
+
+@attrs.define
+class Biases:
+    """`logit_bias`, and `min_tokens` as a bias against the stop tokens that runs out."""
+
+    rows: ByRow[list[_Bias]] = attrs.field(factory=ByRow)
+
+    def admit(self, admission: Admission) -> None:
+        sampling, biases = admission.sampling, []
+        if sampling.logit_bias:
+            tokens, values = zip(*sampling.logit_bias, strict=True)
+            biases.append(_Bias(np.array(tokens), np.array(values, np.float32), math.inf))
+        if sampling.min_tokens and sampling.stop_token_ids:
+            stops = np.array(sampling.stop_token_ids)
+            until_length = admission.prompt_length + sampling.min_tokens
+            biases.append(_Bias(stops, np.full(len(stops), DISCOURAGED, np.float32), until_length))
+        self.rows.set(admission.row, biases or None)
+
+    def apply(self, logits: Tensor, batch: HostBatch) -> None:
+        active = [
+            (index * logits.shape[1] + bias.tokens, bias.values)
+            for index, biases in self.rows.among(batch).items()
+            for bias in biases
+            if batch.length_upper_bounds[index] < bias.until_length
+        ]
+        if active:
+            columns = zip(*active, strict=True)
+            places, values = (upload(np.concatenate(each), logits.device) for each in columns)
+            logits.view(-1).index_add_(0, places, values)
+
+
+@attrs.frozen
+class Masks:
+    """What the grammars allow next."""
+
+    indices: list[int]
+    bits: NDArray[np.int32]
+    """A line for each index, with a bit for each token, the lowest first."""
+
+    def apply(self, logits: Tensor) -> None:
+        device = logits.device
+        indices, masks = upload(np.array(self.indices), device), upload(self.bits, device)
+        bit = 1 << torch.arange(8, dtype=torch.uint8, device=device)
+        for first in range(0, len(indices), ROWS_AT_ONCE):
+            part = slice(first, first + ROWS_AT_ONCE)
+            allowed = (masks[part].view(torch.uint8)[:, :, None] & bit).flatten(1).bool()
+            kept = torch.where(allowed[:, : logits.shape[1]], logits[indices[part]], -math.inf)
+            logits[indices[part]] = kept

@@ -1,0 +1,119 @@
+"""Log probabilities, of drawn tokens and of prompts."""
+
+from collections.abc import Callable
+
+import attrs
+import numpy as np
+import torch
+from torch import Tensor
+
+from bulkhead.gpu.rows import HostBatch
+from bulkhead.gpu.sampler.by_row import ByRow
+from bulkhead.gpu.staging import Download, upload
+from bulkhead.kernels.tables import RowTables
+from bulkhead.messages.requests import Scores, Scoring
+from bulkhead.messages.steps import Admission, Scored
+
+POSITIONS_AT_ONCE = 128
+"""A prompt is scored in slices, so that its logits never exist whole."""
+
+LOWEST_LOGPROB = -9999.0
+"""Stands for a probability of 0, which JSON could not carry."""
+
+
+@attrs.frozen
+class _Span:
+    """Consecutive lines of a table that belong to one sequence."""
+
+    index: int
+    position: int
+    lines: int
+    scoring: Scoring
+
+
+@attrs.frozen
+class PendingScores:
+    """A table as wide as its widest span needs, on its way to the host."""
+
+    _spans: list[_Span]
+    _top: int
+    _ids: Download
+    _logprobs: Download
+
+    def wait(self) -> list[Scored]:
+        ids, logprobs = self._ids.array(), self._logprobs.array()
+        scored, line = [], 0
+        for span in self._spans:
+            asked = range(1 + self._top, 1 + self._top + len(span.scoring.token_ids))
+            part = slice(line, line := line + span.lines), [*range(1 + span.scoring.top), *asked]
+            scores = Scores(ids[part].tobytes(), logprobs[part].tobytes())
+            scored.append(Scored(span.index, span.position, scores))
+        return scored
+
+
+@attrs.define
+class Scorer:
+    _tables: RowTables
+    _outputs: ByRow[tuple[Scoring, int]] = attrs.field(factory=ByRow)
+    _prompts: ByRow[Admission] = attrs.field(factory=ByRow)
+
+    def admit(self, admission: Admission) -> None:
+        scoring, admitted = admission.sampling.scoring, len(admission.tokens) // 4
+        self._outputs.set(admission.row, (scoring, admitted) if scoring else None)
+        self._prompts.set(admission.row, None if admission.score_from is None else admission)
+
+    def prompt_spans(self, batch: HostBatch) -> list[_Span]:
+        """The prompt tokens that this step predicts, of those asked for."""
+        spans = []
+        for index, admission in self._prompts.among(batch).items():
+            assert admission.score_from is not None and admission.sampling.scoring is not None
+            end = int(batch.length_upper_bounds[index])
+            first = max(admission.score_from, end - int(batch.counts[index]) + 1)
+            if (lines := min(end + 1, admission.prompt_length) - first) > 0:
+                spans.append(_Span(index, first, lines, admission.sampling.scoring))
+        return spans
+
+    def score_prompts(
+        self, batch: HostBatch, hidden: Tensor, head: Callable[[Tensor], Tensor]
+    ) -> list[PendingScores]:
+        pending, ends = [], batch.counts.cumsum()
+        for span in self.prompt_spans(batch):
+            # The state at one position predicts the token at the next.
+            first = ends[span.index] - batch.length_upper_bounds[span.index] + span.position - 1
+            states = hidden[first : first + span.lines]
+            tokens = self._tables.tokens[batch.rows[span.index], span.position :][: span.lines]
+            pending.append(_score([span], tokens, lambda part: head(states[part])))  # noqa: B023
+        return pending
+
+    def score_outputs(self, batch: HostBatch, logits: Tensor, drawn: Tensor) -> list[PendingScores]:
+        ends = batch.length_upper_bounds
+        spans = [
+            _Span(index, int(ends[index]), 1, scoring)
+            for index, (scoring, admitted) in self._outputs.among(batch).items()
+            if ends[index] >= admitted  # the draw of an unfinished prefill is not kept
+        ]
+        if not spans:
+            return []
+        indices = upload(np.array([span.index for span in spans]), logits.device)
+        return [_score(spans, drawn[indices].clamp(min=0), lambda part: logits[indices[part]])]
+
+
+def _score(
+    spans: list[_Span], tokens: Tensor, logits_of: Callable[[slice], Tensor]
+) -> PendingScores:
+    top = max(span.scoring.top for span in spans)
+    asked = np.zeros((len(spans), max(len(span.scoring.token_ids) for span in spans)), np.int64)
+    for line, span in zip(asked, spans, strict=True):
+        line[: len(span.scoring.token_ids)] = span.scoring.token_ids
+    asked_ids = upload(asked, tokens.device).expand(len(tokens), -1)
+
+    ids, logprobs = [], []
+    for first in range(0, len(tokens), POSITIONS_AT_ONCE):
+        part = slice(first, first + POSITIONS_AT_ONCE)
+        everything = logits_of(part).log_softmax(-1, dtype=torch.float32)
+        ids.append(
+            torch.cat([tokens[part, None], everything.topk(top).indices, asked_ids[part]], 1)
+        )
+        logprobs.append(everything.gather(1, ids[-1]))
+    finite = torch.cat(logprobs).nan_to_num_(LOWEST_LOGPROB).clamp_(min=LOWEST_LOGPROB)
+    return PendingScores(spans, top, Download.start(torch.cat(ids).int()), Download.start(finite))
