@@ -1,22 +1,24 @@
 """The record of every live request: its prompt, its settings and the tokens given so far.
 
 That is all it takes to continue a request, so the tokenizer and the scheduler can die and lose
-nothing. The ledger knows no HTTP and does no I/O. Call `admit`, `cancel` or `receive`, then send
-what `advance` returns; clients hear through their callbacks.
+nothing. The ledger knows no HTTP and does no I/O. Call `admit`, `cancel`, `abort` or `receive`,
+then send what `advance` returns; clients hear through their callbacks.
 
 The first choice of a prompt stands for it while it is encoded, and its id is the ticket. A prompt
 that kills tokenizers is therefore known by one id from death to death.
 """
 
 import itertools
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from typing import TypeAlias, assert_never
 
 from msgspec.structs import replace
 
-from bulkhead.gateway.orders import Cause, Client, Failure, Order, Prompt, Request
+from bulkhead.gateway import admission
+from bulkhead.gateway.orders import Cause, Client, Failure, Observer, Order, Prompt, Request
 from bulkhead.gateway.witness import Witness
-from bulkhead.messages.base import Epoch, Outgoing, Packed, Role, unpack
+from bulkhead.messages.base import Epoch, Outgoing, Role, unpack
 from bulkhead.messages.config import Config
 from bulkhead.messages.faults import Interrupted, Involved, Verdict
 from bulkhead.messages.lifecycle import PeerDown, PeerUp, ServerStatus, Shutdown
@@ -26,12 +28,12 @@ from bulkhead.messages.requests import (
     Encode,
     Encoded,
     EncodeRefused,
+    Finish,
     Generate,
     Linked,
     Load,
     Output,
     RequestId,
-    Submit,
 )
 
 ToLedger: TypeAlias = (
@@ -49,12 +51,26 @@ ToLedger: TypeAlias = (
 
 COUNTER_BITS = 40
 
+_FAILURES = {
+    "error": (Cause.FAULT, "the request failed"),
+    "expired": (Cause.UNAVAILABLE, "the request waited in the queue for too long"),
+}
+
 
 class Ledger:
-    def __init__(self, config: Config, epoch: Epoch) -> None:
+    def __init__(
+        self,
+        config: Config,
+        epoch: Epoch,
+        observer: Observer | None = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        """`clock` only dates requests for reports. No decision depends on it."""
+        self.observer = observer
         self.status = ServerStatus("starting")
         self.load = Load(seats=config.limits.rows)
         self._config = config
+        self._clock = clock
         self._ids = itertools.count(epoch << COUNTER_BITS)
         self._requests: dict[RequestId, Request] = {}
         self._held: set[RequestId] = set()  # those that wait only to be handed over
@@ -98,41 +114,41 @@ class Ledger:
         if failure := self.outage or self._objection(prompts):
             client.failed(failure)
             return order
+        now = self._clock()
         for prompt in prompts:
             for choice in range(prompt.choices):
-                sampling = replace(prompt.sampling, choice=choice)
-                request = Request(next(self._ids), order, len(order.requests), prompt, sampling)
+                sampling, index = replace(prompt.sampling, choice=choice), len(order.requests)
+                request = Request(next(self._ids), order, index, prompt, sampling, prompt.text, now)
                 order.requests.append(request)
                 self._requests[request.id] = request
         order.unencoded, order.unfinished = len(prompts), len(order.requests)
         self._names |= order.names
         for request in order.requests:
             if request.sampling.choice == 0 and order.unfinished:
-                if isinstance(request.prompt.source, bytes):
-                    self._take_tokens(request, request.prompt.source)
+                prompt = request.prompt
+                if isinstance(prompt.source, bytes) and not (prompt.constraint or prompt.spell):
+                    self._take_tokens(request, Encoded(request.id, prompt.source))
                 else:
                     self._held.add(request.id)
         return order
 
     def cancel(self, order: Order) -> None:
         """Its client hears nothing more. An order that has ended is left alone."""
-        if not order.unfinished:
-            return
-        order.unfinished = 0
-        self._names -= order.names
-        for request in order.requests:
-            self._held.discard(request.id)
-            if self._requests.pop(request.id, None) is None:
-                continue
-            if request.handed_over and request.id in self._witness.suspects:
-                self._witness.withdrawn.append(_involved(request))
-            if request.attempt >= 0:
-                self._outgoing.append((Role.TOKENIZER, Cancel(request.id)))
+        self._close(order, None)
+
+    def abort(self, prefix: str | None) -> None:
+        """Finishes the requests whose names start so, or all. Their clients keep what they have."""
+        for request in list(self._requests.values()):
+            if request.prompt.name.startswith(prefix or ""):
+                request.aborting = True
+                if not request.order.unencoded:  # else its client is not ready for outputs yet
+                    self._abort(request)
 
     def receive(self, message: ToLedger, now: float) -> None:
         match message:
             case Decoded():
-                if sum(map(self._record, message.outputs)):
+                date = self._clock()
+                if sum(map(self._record, message.outputs, itertools.repeat(date))):
                     self._outgoing += [(Role.SUPERVISOR, m) for m in self._witness.saw_output(now)]
             case Load():
                 self.load = message
@@ -186,22 +202,10 @@ class Ledger:
     def _hand_over(self, request: Request) -> None:
         self._held.remove(request.id)
         request.handed_over = True
-        prompt = request.prompt
-        if not request.tokens:
-            assert not isinstance(prompt.source, bytes)
-            self._outgoing.append((Role.TOKENIZER, Encode(request.id, prompt.source)))
-            return
-        request.attempt += 1
-        submit = Submit(
-            id=request.id,
-            attempt=request.attempt,
-            prompt=request.tokens,
-            output=request.output.tobytes(),
-            sampling=request.sampling,
-            name=prompt.name,
-            fingerprint=prompt.fingerprint,
+        message = (
+            Generate(request.next_attempt(), request.text) if request.tokens else _encode(request)
         )
-        self._outgoing.append((Role.TOKENIZER, Generate(submit, prompt.text)))
+        self._outgoing.append((Role.TOKENIZER, message))
 
     def _hold(self, request: Request) -> None:
         request.handed_over = False
@@ -212,83 +216,103 @@ class Ledger:
         if request is None or request.tokens:  # cancelled, or asked for twice around a death
             return
         if isinstance(answer, EncodeRefused):
-            self._fail(request.order, _invalid(request.prompt.source_field, answer.reason))
+            field = getattr(request.prompt.fields, answer.blame)
+            self._fail(request.order, Failure.invalid(field, answer.reason))
             return
         request.handed_over = False
         self._held.discard(request.id)
         if request.id in self._witness.suspects:
             self._witness.suspects.remove(request.id)
-        self._take_tokens(request, answer.tokens)
+        self._take_tokens(request, answer)
 
-    def _take_tokens(self, first: Request, tokens: Packed) -> None:
-        order, prompt, ids = first.order, first.prompt, unpack(tokens)
-        if failure := self._misfit(prompt, ids):
+    def _take_tokens(self, first: Request, encoded: Encoded) -> None:
+        order, prompt, ids = first.order, first.prompt, unpack(encoded.tokens)
+        sampling = admission.fit(prompt, ids, self._config, self.capacity_tokens)
+        if isinstance(sampling, Failure):
+            self._fail(order, sampling)
+            return
+        order.scores += prompt.choices * admission.count_scores(sampling, len(ids))
+        if failure := admission.overspent(prompt, order.scores):
             self._fail(order, failure)
             return
-        max_tokens = min(prompt.sampling.max_tokens, self.capacity_tokens - len(ids))
-        for request in order.requests[first.index : first.index + prompt.choices]:
-            request.tokens, request.prompt_tokens = tokens, len(ids)
-            request.sampling = replace(request.sampling, max_tokens=max_tokens)
+        if encoded.grammar:  # only an end token can follow a complete match, `ignore_eos` or not
+            stops = tuple(sorted({*sampling.stop_token_ids, *self._config.model.end_token_ids}))
+            sampling = replace(sampling, grammar=encoded.grammar, stop_token_ids=stops)
+        text = replace(prompt.text, parsing=encoded.parsing)
+        choices = order.requests[first.index : first.index + prompt.choices]
+        for choice, request in enumerate(choices):
+            request.tokens, request.prompt_tokens = encoded.tokens, len(ids)
+            request.sampling, request.text = replace(sampling, choice=choice), text
+            request.pieces = encoded.pieces
         order.unencoded -= 1
         if not order.unencoded:
             self._held.update(request.id for request in order.requests)
             order.client.accepted(order.requests)
+            for request in order.requests:
+                if request.aborting:
+                    self._abort(request)
 
-    def _misfit(self, prompt: Prompt, ids: Sequence[int]) -> Failure | None:
-        field, length, capacity = prompt.source_field, len(ids), self.capacity_tokens
-        limit = "context length" if capacity == self._config.limits.context_tokens else "KV pool"
-        if not length:
-            return _invalid(field, "the prompt has no tokens")
-        if length >= capacity:
-            return _invalid(
-                field,
-                f"the prompt's {length} tokens leave no room for output in the {limit} of "
-                f"{capacity} tokens",
-            )
-        if not prompt.clip and length + (wanted := prompt.sampling.max_tokens) > capacity:
-            return _invalid(
-                prompt.length_field,
-                f"the prompt's {length} tokens and {wanted} of output make {length + wanted}, "
-                f"more than the {limit} of {capacity} tokens",
-            )
-        # A tokenizer can know added tokens for which the model has no embedding.
-        if (highest := max(ids)) >= self._config.model.vocab_size:
-            return _invalid(field, f"token {highest} is outside the model's vocabulary")
-        return None
-
-    def _record(self, output: Output) -> bool:
+    def _record(self, output: Output, now: float) -> bool:
         """Whether the output was news."""
         request = self._requests.get(output.id)
         if request is None or not request.handed_over or output.attempt != request.attempt:
             return False
-        order, finish = request.order, output.finish
-        if finish is not None and finish.reason == "error":
-            self._fail(order, Failure(Cause.FAULT, finish.error or "the request failed"))
+        if output.service is not None:
+            request.note_service(output.service)
+        if (finish := output.finish) is not None and finish.reason in _FAILURES:
+            cause, message = _FAILURES[finish.reason]
+            self._fail(request.order, Failure(cause, finish.error or message))
             return True
-        assert output.position == len(request.output), f"{output} after {len(request.output)}"
-        if not output.position:  # a later attempt would count its own earlier work as cached
-            request.cached_tokens = output.cached_tokens
-        request.output.extend(output.tokens)
-        request.finish = finish
-        order.client.produced(request, output)
-        if finish is not None:
-            self._finish(request)
-        elif output.tokens and request.id in self._witness.suspects:
+        self._deliver(request, output, now)
+        if finish is None and output.tokens and request.id in self._witness.suspects:
             self._witness.suspects.remove(request.id)
             self._outgoing.append((Role.TOKENIZER, Cancel(request.id)))
             self._hold(request)
         return True
 
-    def _finish(self, request: Request) -> None:
-        del self._requests[request.id]
+    def _deliver(self, request: Request, output: Output, now: float) -> None:
         order = request.order
-        order.unfinished -= 1
+        request.take(output, now)
+        order.client.produced(request, output)
+        if self.observer is not None:
+            self.observer.produced(request, output, now)
+        if output.finish is not None:
+            self._forget(request)
+            order.unfinished -= 1
+            if not order.unfinished:
+                self._names -= order.names
+                order.client.completed()
+
+    def _abort(self, request: Request) -> None:
+        self._withdraw(request)
+        last = Output(request.id, request.attempt, len(request.output), [], finish=Finish("abort"))
+        self._deliver(request, last, self._clock())
+
+    def _withdraw(self, request: Request) -> None:
+        self._held.discard(request.id)
+        if request.handed_over and request.id in self._witness.suspects:
+            self._witness.withdrawn.append(_involved(request))
+        if request.attempt >= 0:
+            self._outgoing.append((Role.TOKENIZER, Cancel(request.id)))
+
+    def _forget(self, request: Request) -> None:
+        del self._requests[request.id]
+        if self.observer is not None:
+            self.observer.ended(request)
+
+    def _close(self, order: Order, failure: Failure | None) -> None:
         if not order.unfinished:
-            self._names -= order.names
-            order.client.completed()
+            return
+        order.unfinished = 0
+        self._names -= order.names
+        for request in order.requests:
+            if request.id in self._requests:
+                request.failure, request.ended_at = failure, self._clock()
+                self._withdraw(request)
+                self._forget(request)
 
     def _fail(self, order: Order, failure: Failure) -> None:
-        self.cancel(order)
+        self._close(order, failure)
         order.client.failed(failure)
 
     def _fail_all(self, ids: list[RequestId], failure: Failure) -> None:
@@ -321,5 +345,8 @@ def _involved(request: Request) -> Involved:
     return Involved(request.id, prompt.name, prompt.fingerprint, progress, progress + 1)
 
 
-def _invalid(field: str, reason: str) -> Failure:
-    return Failure(Cause.INVALID, f"{field}: {reason}", field)
+def _encode(request: Request) -> Encode:
+    prompt = request.prompt
+    if isinstance(prompt.source, bytes):
+        return Encode(request.id, "", prompt.constraint, tokens=prompt.source, spell=prompt.spell)
+    return Encode(request.id, prompt.source, prompt.constraint, spell=prompt.spell)

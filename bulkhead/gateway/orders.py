@@ -6,12 +6,35 @@ one choice of one prompt. An order is accepted, refused and failed as a whole.
 
 import enum
 from array import array
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Literal, Protocol, Self
 
 import attrs
 
 from bulkhead.messages.base import Packed
-from bulkhead.messages.requests import Chat, Finish, Output, RequestId, Sampling, TextOptions
+from bulkhead.messages.requests import (
+    Chat,
+    Constraint,
+    Finish,
+    Output,
+    RequestId,
+    Sampling,
+    Service,
+    Submit,
+    TextOptions,
+)
+
+
+@attrs.frozen
+class FieldNames:
+    """What the client calls the parts of a prompt, for error messages."""
+
+    prompt: str = "prompt"
+    length: str = "max_tokens"
+    scores: str = "logprobs"
+    constraint: str = "response_format"
+    tools: str = "tools"
+    template_kwargs: str = "chat_template_kwargs"
 
 
 @attrs.frozen
@@ -25,9 +48,11 @@ class Prompt:
     fingerprint: str = ""
     clip: bool = False
     """`max_tokens` is only a default, so it shrinks to the room that the prompt leaves."""
-    source_field: str = "prompt"
-    length_field: str = "max_tokens"
-    """What the client calls the prompt and its `max_tokens`, for error messages."""
+    constraint: Constraint | None = None
+    priority: int = 0
+    spell: bool = False
+    """The reply shows the prompt's tokens as text, so their bytes are needed."""
+    fields: FieldNames = FieldNames()
 
 
 class Cause(enum.Enum):
@@ -44,10 +69,14 @@ class Failure:
     message: str
     field: str | None = None
 
+    @classmethod
+    def invalid(cls, field: str, reason: str) -> Self:
+        return cls(Cause.INVALID, f"{field}: {reason}", field)
+
 
 @attrs.define(eq=False)
 class Request:
-    """Written by the ledger alone."""
+    """Written by the ledger alone. Times are those of its clock; counts cover every attempt."""
 
     id: RequestId
     order: "Order" = attrs.field(repr=False)
@@ -55,20 +84,72 @@ class Request:
     """Its place in the order: the choices of the first prompt, then those of the second."""
     prompt: Prompt
     sampling: Sampling
+    text: TextOptions
+    """These two are the prompt's, completed with what encoding decided."""
+    arrived_at: float
+    first_token_at: float | None = None
+    ended_at: float | None = None
     tokens: Packed = b""
     """The prompt's. Empty until it has been encoded."""
+    pieces: Sequence[bytes] = ()
+    """The bytes of each of those, if the prompt is to be spelled."""
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    reasoning_tokens: int = 0
+    queued_s: float = 0.0
+    preemptions: int = 0
     output: "array[int]" = attrs.field(factory=lambda: array("i"))
     finish: Finish | None = None
+    failure: Failure | None = None
+    """Of its order, if that failed while this was live."""
     attempt: int = -1
     """The latest that was submitted."""
     handed_over: bool = False
     """The peers are working on it, as far as the gateway knows."""
+    aborting: bool = False
+    """It is to be aborted as soon as its order is accepted."""
+    _before_attempt: tuple[float, int] = (0.0, 0)
+    """`queued_s` and `preemptions` when the latest attempt began: the scheduler counts from 0."""
 
     @property
     def progress(self) -> int:
         return len(self.output) if self.tokens else -1
+
+    @property
+    def outcome(self) -> Literal["finished", "aborted", "failed", "cancelled"]:
+        """Of a request that has ended."""
+        if self.finish is not None:
+            return "aborted" if self.finish.reason == "abort" else "finished"
+        return "cancelled" if self.failure is None else "failed"
+
+    def next_attempt(self) -> Submit:
+        self.attempt += 1
+        self._before_attempt = (self.queued_s, self.preemptions)
+        return Submit(
+            id=self.id,
+            attempt=self.attempt,
+            prompt=self.tokens,
+            output=self.output.tobytes(),
+            sampling=self.sampling,
+            name=self.prompt.name,
+            fingerprint=self.prompt.fingerprint,
+            priority=self.prompt.priority,
+        )
+
+    def note_service(self, service: Service) -> None:
+        self.queued_s = self._before_attempt[0] + service.queued_s
+        self.preemptions = self._before_attempt[1] + service.preemptions
+
+    def take(self, output: Output, now: float) -> None:
+        assert output.position == len(self.output), f"{output} after {len(self.output)}"
+        if not output.position:  # a later attempt would count its own earlier work as cached
+            self.cached_tokens = output.cached_tokens
+            self.first_token_at = now if output.tokens else None
+        if output.reasoning_tokens:
+            self.reasoning_tokens = output.reasoning_tokens
+        self.output.extend(output.tokens)
+        if output.finish is not None:
+            self.finish, self.ended_at = output.finish, now
 
 
 class Client(Protocol):
@@ -88,6 +169,16 @@ class Client(Protocol):
     def failed(self, failure: Failure) -> None: ...
 
 
+class Observer(Protocol):
+    """Hears of every admitted request, for metrics and logs. It must not call the ledger."""
+
+    def produced(self, request: Request, output: Output, now: float) -> None:
+        """`request` already includes the output."""
+
+    def ended(self, request: Request) -> None:
+        """Exactly once, whatever its `outcome`."""
+
+
 @attrs.define(eq=False)
 class Order:
     client: Client
@@ -95,5 +186,7 @@ class Order:
     requests: list[Request] = attrs.field(factory=list)
     unencoded: int = 0
     """Prompts."""
+    scores: int = 0
+    """How many log probabilities the encoded ones can produce."""
     unfinished: int = 0
     """Requests. 0 once the order has ended, in whatever way."""

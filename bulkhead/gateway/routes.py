@@ -9,14 +9,14 @@ import trio
 
 from bulkhead.actors.mailbox import Mailbox
 from bulkhead.gateway import bodies
-from bulkhead.gateway.completions import parse_chat, parse_completion
 from bulkhead.gateway.errors import HttpError
 from bulkhead.gateway.exchange import Exchange
-from bulkhead.gateway.generate import parse_generate
 from bulkhead.gateway.ledger import Ledger
+from bulkhead.gateway.protocols.completions import parse_chat, parse_completion
+from bulkhead.gateway.protocols.generate import parse_generate
+from bulkhead.gateway.protocols.settings import check_token_ids
 from bulkhead.gateway.replies import Call, Reply
 from bulkhead.gateway.server import Handler
-from bulkhead.gateway.settings import check_token_ids
 from bulkhead.messages.base import Role
 from bulkhead.messages.config import Config
 from bulkhead.messages.faults import Incident, Inject, InjectedKind

@@ -3,8 +3,9 @@
 import json
 import random
 
-from bulkhead.gateway import bodies, completions, generate
+from bulkhead.gateway import bodies
 from bulkhead.gateway.errors import HttpError
+from bulkhead.gateway.protocols import completions, generate
 from bulkhead.testing import make_config
 from tests.gateway.rig import CHAT, COMPLETIONS, GENERATE, HELLO, LENGTH, gateway
 

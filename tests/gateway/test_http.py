@@ -8,7 +8,7 @@ import trio
 import trio.testing
 
 from bulkhead.gateway import exchange, server, wire
-from bulkhead.gateway.completions import CompletionFormat
+from bulkhead.gateway.protocols.completions import CompletionFormat
 from bulkhead.gateway.routes import Routes
 from bulkhead.messages.lifecycle import Drained, Shutdown
 from bulkhead.messages.requests import Cancel

@@ -10,7 +10,7 @@ from msgspec import Meta
 
 from bulkhead.gateway.bodies import Unsupported, join
 from bulkhead.gateway.errors import HttpError
-from bulkhead.gateway.orders import Prompt
+from bulkhead.gateway.orders import FieldNames, Prompt
 from bulkhead.messages.base import Packed, pack
 from bulkhead.messages.config import ModelSpec
 from bulkhead.messages.requests import Chat, Sampling, TextOptions
@@ -92,8 +92,7 @@ class Settings(msgspec.Struct, kw_only=True):
             choices=self.n,
             fingerprint=hashlib.sha256(asked).hexdigest()[:32],
             clip=max_tokens is None,
-            source_field=source_field,
-            length_field=join(path, length_field),
+            fields=FieldNames(source_field, join(path, length_field)),
         )
 
     def _sampling(self, model: ModelSpec, max_tokens: int) -> Sampling:

@@ -8,12 +8,12 @@ import attrs
 import msgspec
 from msgspec.json import encode
 
-from bulkhead.gateway import settings
 from bulkhead.gateway.bodies import Fields, Unsupported, convert
 from bulkhead.gateway.errors import HttpError
 from bulkhead.gateway.orders import Request
+from bulkhead.gateway.protocols import settings
+from bulkhead.gateway.protocols.settings import Length, Name, Seed, Settings, split_prompts
 from bulkhead.gateway.replies import Call, event
-from bulkhead.gateway.settings import Length, Name, Seed, Settings, split_prompts
 from bulkhead.messages.config import Config
 from bulkhead.messages.requests import Output
 
@@ -51,12 +51,12 @@ class GenerateBody(msgspec.Struct):
     stream: bool = False
 
 
-def parse_generate(fields: Fields, config: Config) -> Call:
+def parse_generate(fields: Fields, config: Config, default_id: str = "") -> Call:
     body = convert(fields, GenerateBody, UNSUPPORTED)
     field, given = _input(body)
     sources = split_prompts(given, config.model, field)
     batch = isinstance(given, list) and not all(isinstance(item, int) for item in given)
-    names = _names(body.rid, len(sources), batch=batch)
+    names = _names(body.rid or default_id, len(sources), batch=batch)
     prompts = []
     for name, source, (path, params) in zip(
         names, sources, _params(body, len(sources)), strict=True

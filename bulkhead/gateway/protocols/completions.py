@@ -8,12 +8,12 @@ import attrs
 import msgspec
 from msgspec.json import encode
 
-from bulkhead.gateway import settings
 from bulkhead.gateway.bodies import Fields, Unsupported, convert
 from bulkhead.gateway.errors import HttpError
 from bulkhead.gateway.orders import Request
+from bulkhead.gateway.protocols import settings
+from bulkhead.gateway.protocols.settings import Length, Name, Settings, split_prompts
 from bulkhead.gateway.replies import Call, event
-from bulkhead.gateway.settings import Length, Name, Settings, split_prompts
 from bulkhead.messages.config import Config
 from bulkhead.messages.requests import Chat, ChatMessage, Finish, Output
 
@@ -94,9 +94,9 @@ class Turn(msgspec.Struct):
     name: str | None = None
 
 
-def parse_completion(fields: Fields, config: Config) -> Call:
+def parse_completion(fields: Fields, config: Config, default_id: str = "") -> Call:
     body = convert(fields, CompletionBody, UNSUPPORTED)
-    name = body.rid or f"cmpl-{uuid.uuid4().hex}"
+    name = body.rid or default_id or f"cmpl-{uuid.uuid4().hex}"
     prompts = [
         body.prompt_from(config.model, name, source, body.length, DEFAULT_COMPLETION_TOKENS)
         for source in split_prompts(body.prompt, config.model, "prompt")
@@ -105,9 +105,9 @@ def parse_completion(fields: Fields, config: Config) -> Call:
     return Call(prompts, CompletionFormat(name, config.gateway.model_name, usage), body.stream)
 
 
-def parse_chat(fields: Fields, config: Config) -> Call:
+def parse_chat(fields: Fields, config: Config, default_id: str = "") -> Call:
     body = convert(fields, ChatBody, UNSUPPORTED)
-    name = body.rid or f"chatcmpl-{uuid.uuid4().hex}"
+    name = body.rid or default_id or f"chatcmpl-{uuid.uuid4().hex}"
     chat = Chat(tuple(_message(turn, f"messages[{i}]") for i, turn in enumerate(body.messages)))
     context = config.limits.context_tokens
     prompt = body.prompt_from(config.model, name, ("messages", chat), body.length, context)

@@ -1,0 +1,70 @@
+"""Whether an encoded prompt can be served, and with which settings."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from bulkhead.gateway.orders import Failure, Prompt
+from bulkhead.messages.config import Config
+from bulkhead.messages.requests import Sampling
+
+MAX_PROMPT_SCORES = 2**18
+"""Positions times width. A prompt's scores come at once; every stream waits while they are read."""
+
+MAX_ORDER_SCORES = 2**21
+"""The same over all prompts, outputs and choices of an order, whose reply may be held whole."""
+
+
+def fit(prompt: Prompt, ids: Sequence[int], config: Config, capacity: int) -> Sampling | Failure:
+    """`capacity` is the most that a prompt and its output may add up to."""
+    fields, sampling, length = prompt.fields, prompt.sampling, len(ids)
+    limit = "context length" if capacity == config.limits.context_tokens else "KV pool"
+    limit += f" of {capacity} tokens"
+    if not length:
+        return Failure.invalid(fields.prompt, "the prompt has no tokens")
+    if length + bool(sampling.max_tokens) > capacity:
+        problem = "leave no room for output in" if sampling.max_tokens else "are more than"
+        return Failure.invalid(fields.prompt, f"the prompt's {length} tokens {problem} the {limit}")
+    if not prompt.clip and length + (wanted := sampling.max_tokens) > capacity:
+        return Failure.invalid(
+            fields.length,
+            f"the prompt's {length} tokens and {wanted} of output make {length + wanted}, "
+            f"more than the {limit}",
+        )
+    # A tokenizer can know added tokens for which the model has no embedding.
+    if (highest := max(ids)) >= config.model.vocab_size:
+        return Failure.invalid(fields.prompt, f"token {highest} is outside the model's vocabulary")
+    max_tokens = min(sampling.max_tokens, capacity - length)
+    if (scoring := sampling.scoring) is not None:
+        if (scores := _prompt_positions(sampling, length) * scoring.width) > MAX_PROMPT_SCORES:
+            return _too_many_scores(prompt, f"the prompt would have {scores}", MAX_PROMPT_SCORES)
+        if not scores:
+            sampling = replace(sampling, scoring=replace(scoring, prompt_from=None))
+        if prompt.clip:
+            affordable = (MAX_ORDER_SCORES // prompt.choices - scores) // scoring.width
+            max_tokens = min(max_tokens, max(affordable, 1))
+    return replace(sampling, max_tokens=max_tokens, min_tokens=min(sampling.min_tokens, max_tokens))
+
+
+def count_scores(sampling: Sampling, prompt_tokens: int) -> int:
+    """The most log probabilities that one request can produce."""
+    if sampling.scoring is None:
+        return 0
+    positions = _prompt_positions(sampling, prompt_tokens) + sampling.max_tokens
+    return positions * sampling.scoring.width
+
+
+def overspent(prompt: Prompt, order_scores: int) -> Failure | None:
+    if order_scores <= MAX_ORDER_SCORES:
+        return None
+    return _too_many_scores(prompt, f"this call could produce {order_scores}", MAX_ORDER_SCORES)
+
+
+def _prompt_positions(sampling: Sampling, length: int) -> int:
+    start = sampling.scoring.prompt_from if sampling.scoring else None
+    return 0 if start is None else max(length - start, 0)
+
+
+def _too_many_scores(prompt: Prompt, claim: str, most: int) -> Failure:
+    reason = f"{claim} log probabilities (positions x entries at each), and the limit is {most}"
+    return Failure.invalid(prompt.fields.scores, reason)
