@@ -3,7 +3,7 @@ import pytest
 from bulkhead.actors.supervisor.effects import Dump
 from bulkhead.messages.base import Role
 from bulkhead.messages.config import Rung
-from bulkhead.messages.faults import BatchShape, FaultKind, LostStep, NonFiniteSeen, Resumed
+from bulkhead.messages.faults import BatchShape, FaultKind, Inject, LostStep, NonFiniteSeen, Resumed
 from bulkhead.messages.lifecycle import MAX_INCIDENTS, Drained, IncidentsChanged, Restart, Shutdown
 from tests.supervisor.rig import GPU, Rig, involved
 
@@ -171,3 +171,15 @@ def test_non_finite_logits_are_incidents_but_no_deaths_and_a_new_gateway_gets_th
     rig.settle()
     [kept] = rig.sent(IncidentsChanged, rig.the(Role.GATEWAY))
     assert kept.incidents == rig.incidents[-MAX_INCIDENTS:]
+
+
+@pytest.mark.parametrize(("drilled", "rungs"), [(False, [0] * 4 + [1] * 5 + [2]), (True, [0] * 10)])
+def test_a_fault_that_keeps_coming_back_between_progress_costs_a_rung(drilled, rungs):
+    rig = Rig(executor=GPU)
+    history = []
+    for progress in range(10):
+        if drilled:
+            rig.tell(rig.the(Role.GATEWAY), Inject("illegal_access"))
+        rig.crash(involved(1, progress), involved(2, progress))
+        history.append(len(rig.status.degraded))
+    assert history == rungs

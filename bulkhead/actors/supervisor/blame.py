@@ -15,6 +15,8 @@ WINDOW_S = 600.0
 """How long deaths, strikes, convictions and refusals are remembered."""
 
 CONVICTIONS_THAT_BLAME_A_FEATURE = 3
+RECURRENCES_THAT_BLAME_A_FEATURE = 5
+"""Of one kind of fault that lets its requests go on in between, and so points at none of them."""
 
 FROM_OUTSIDE = (FaultKind.KILL, FaultKind.STOPPED)
 """Signals say nothing against a feature."""
@@ -26,6 +28,8 @@ class Death:
     role: Role
     kind: FaultKind
     time: float
+    drilled: bool = False
+    """The operator asked for it."""
 
     @property
     def could_be_a_feature(self) -> bool:
@@ -51,6 +55,7 @@ class Blame:
         self._suspects: dict[tuple[bool, RequestId], Suspect] = {}
         self._convictions: dict[str, Death] = {}
         self._fruitless_isolation: Death | None = None
+        self._pardoned: list[Death] = []
 
     @property
     def refusals(self) -> dict[str, str]:
@@ -71,6 +76,7 @@ class Blame:
     def pardon(self) -> None:
         """A feature has taken the blame. Strikes stand: the innocent now work theirs off."""
         self._convictions.clear()
+        self._pardoned = self._deaths.copy()
         self._fruitless_isolation = None
 
     def judge(self, death: Death, account: Interrupted) -> Finding:
@@ -100,7 +106,12 @@ class Blame:
         recurred = fruitless is not None and fruitless.kind is death.kind
         if isolate:
             self._fruitless_isolation = death
-        return Finding(isolate, feature_suspected=recurred)
+        return Finding(isolate, feature_suspected=recurred or self._keeps_recurring(death))
+
+    def _keeps_recurring(self, latest: Death) -> bool:
+        unexplained = [d for d in self._deaths if not d.drilled and d not in self._pardoned]
+        alike = sum(d.could_be_a_feature and d.kind is latest.kind for d in unexplained)
+        return alike >= RECURRENCES_THAT_BLAME_A_FEATURE
 
     def _convict(self, request: Involved, strikes: list[Death]) -> Finding:
         self._deaths = [death for death in self._deaths if death not in strikes]

@@ -88,9 +88,7 @@ class Supervisor:
             case NonFiniteSeen():
                 self._casebook.non_finite(message, now)
             case Inject():
-                if message.token_id is not None:
-                    self._succession.poison_tokens += (message.token_id,)
-                self.crew.send(Role.EXECUTOR, message)
+                self._inject(message)
             case Drained() if self._ending.begun:
                 self._ending.drained(now)
             case Drained():
@@ -192,6 +190,13 @@ class Supervisor:
             self._ending.shut_down("the server could not start", outcome, now)
         if self._ending.outcome is None:
             self._inquest.open(child, fault, now, was_starting=was_starting)
+
+    def _inject(self, request: Inject) -> None:
+        if request.token_id is not None:
+            self._succession.poison_tokens += (request.token_id,)
+        elif request.kind != "nan" and (executor := self.crew.ready(Role.EXECUTOR)):
+            executor.drilled = True
+        self.crew.send(Role.EXECUTOR, request)
 
     def _restart(self, role: Role, now: float) -> None:
         if role is Role.EXECUTOR:

@@ -42,6 +42,8 @@ class Child:
     """It makes the memory anew, because what was held has been dropped."""
     state: State = State.STARTING
     pid: int | None = None
+    drilled: bool = False
+    """It has been told to inject a fault that ends it."""
     fenced: bool = False
     """Known to write nothing more, though it has not exited."""
     outlived_a_scheduler: bool = False

@@ -83,7 +83,8 @@ class Inquest:
 
     def _judge(self, case: Case, account: Interrupted, now: float) -> Verdict:
         incident, case.judged = case.incident, True
-        finding = self.blame.judge(Death(incident.id, case.dead.role, incident.kind, now), account)
+        death = Death(incident.id, case.dead.role, incident.kind, now, case.dead.drilled)
+        finding = self.blame.judge(death, account)
         try:
             self._keep_budget(case.dead)
             if self._could_not_start(case, account):
