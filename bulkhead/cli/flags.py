@@ -40,11 +40,30 @@ GROUPS = {
         value("--context-length TOKENS", values.positive, None,
               "The limit on prompt plus output. Default, and at most: the model's."),
     ],
+    "Chat": [
+        value("--chat-template FILE", str, None,
+              "A Jinja template to use instead of the checkpoint's."),
+        choice("--tool-call-parser",
+               ["auto", "none", "qwen", "llama3", "pythonic", "deepseekv3", "deepseekv31",
+                "gpt-oss"],
+               "The syntax of the model's tool calls. auto reads it off the chat template. "
+               "qwen25 and hermes mean qwen.", qwen25="qwen", hermes="qwen"),
+        choice("--reasoning-parser",
+               ["auto", "none", "qwen3", "deepseek-r1", "deepseek-v3", "gpt-oss"],
+               "How the model marks its reasoning. auto reads it off the chat template. "
+               "qwen3-thinking means deepseek-r1, and glm45 means qwen3.",
+               **{"qwen3-thinking": "deepseek-r1", "glm45": "qwen3"}),
+    ],
     "HTTP": [
         value("--host HOST", str, DEFAULT_HOST, "The address to listen on."),
         value("--port PORT", values.port, DEFAULT_PORT, "The port; 0 takes any free one."),
         value("--served-model-name NAME", str, None,
               "The model's name in the API. Default: the model path."),
+        choice("--sampling-defaults", ["model", "openai"],
+               "For temperature, top_k, top_p, min_p and repetition_penalty, when a request leaves "
+               "them out: those of the checkpoint's generation_config.json, or neutral values."),
+        switch("--incremental-streaming-output",
+               "Each event of /generate holds only what is new, instead of all the output so far."),
         value("--api-key KEY", str, None,
               "Required on every route but the probes, /metrics and the status page's files. "
               "Default: $BULKHEAD_API_KEY, which other users cannot see in ps."),

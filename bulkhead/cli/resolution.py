@@ -9,10 +9,11 @@ from argparse import Namespace
 from pathlib import Path
 
 from bulkhead.actors.tokenizer.files import TokenizerFiles
-from bulkhead.cli import device, keys, sglang
+from bulkhead.cli import chat_format, device, keys, sglang
 from bulkhead.cli.checkpoint import find_model, find_tokenizer
 from bulkhead.cli.machine import Gpu
 from bulkhead.cli.model_config import ModelConfig, read_model_config
+from bulkhead.cli.sampling import sampling_defaults
 from bulkhead.messages.config import (
     Config,
     ExecutorConfig,
@@ -21,7 +22,6 @@ from bulkhead.messages.config import (
     SchedulerConfig,
     StartError,
     SupervisorConfig,
-    TokenizerConfig,
     key_digest,
 )
 
@@ -38,9 +38,10 @@ def resolve_flags(flags: Namespace) -> Config:
     model = read_model_config(checkpoint.folder, flags.json_model_override_args)
     vocabulary = checkpoint if own_tokenizer else find_tokenizer(flags.tokenizer_path)
     tokenizer = TokenizerFiles.load(vocabulary.folder)
+    chats = chat_format.tokenizer_config(flags, vocabulary.folder, tokenizer)
     limits = _limits(flags, model, gpu)
     config = Config(
-        model=model.ending_also_at(tokenizer.end_token_id),
+        model=model.ending_also_at(*chat_format.end_tokens(chats, tokenizer)),
         limits=limits,
         gateway=GatewayConfig(
             host=flags.host,
@@ -48,12 +49,16 @@ def resolve_flags(flags: Namespace) -> Config:
             model_name=flags.served_model_name or flags.model_path,
             max_queued_requests=flags.max_queued_requests,
             fault_injection=flags.enable_fault_injection,
+            sampling_defaults=sampling_defaults(flags.sampling_defaults, checkpoint.folder),
+            incremental_streaming=flags.incremental_streaming_output,
+            model_path=flags.model_path,
+            tokenizer_path=flags.tokenizer_path or flags.model_path,
             api_key_digest=key_digest(api_key.encode()) if api_key else None,
             admin_key_digest=key_digest(admin_key.encode()) if admin_key else None,
             allowed_origins=tuple(flags.allowed_origins or ()),
             log_requests=flags.log_requests,
         ),
-        tokenizer=TokenizerConfig(folder=str(vocabulary.folder)),
+        tokenizer=chats,
         scheduler=SchedulerConfig(
             policy=flags.schedule_policy,
             prefix_cache=not flags.disable_radix_cache,

@@ -46,9 +46,9 @@ TABLE = [
     Foreign("--stream-interval=", "text is streamed as soon as it is known"),
     Foreign("--skip-server-warmup", "executors always warm up"),
     Foreign("--weight-cache-mode=", "weights always outlive an executor"),
-    Foreign("--enable-metrics --enable-cache-report --log-requests --log-requests-level= "
+    Foreign("--enable-cache-report --log-requests-level= "
             "--decode-log-interval= --log-level-http=", "this report is not configurable yet"),
-    Foreign("--grammar-backend=", "structured output is not supported yet"),
+    Foreign("--grammar-backend=", "llguidance enforces every grammar"),
     Foreign("--sampling-backend=", "there is one sampler"),
     Foreign("--dist-init-addr,--nccl-init-addr= --dist-timeout= --disable-custom-all-reduce "
             "--enable-p2p-check", "there is one rank"),
@@ -57,8 +57,6 @@ TABLE = [
             "--attn-dp-size= --enable-dp-attention --pp-layer-partition= --nnodes=",
             "a server runs on one device so far", refused=True, unless=("1",)),
     Foreign("--node-rank=", "a server runs on one node so far", refused=True, unless=("0",)),
-    Foreign("--api-key= --admin-api-key=",
-            "keys are not checked yet, so the server would be open", refused=True),
     Foreign("--speculative-algorithm= --speculative-draft-model-path,--speculative-draft-model= "
             "--speculative-num-draft-tokens,--speculative-dflash-block-size= "
             "--speculative-num-steps= --speculative-eagle-topk= --speculative-draft-window-size=",
@@ -70,13 +68,6 @@ TABLE = [
             "--hicache-storage-backend= --hicache-storage-prefetch-policy= "
             "--hicache-storage-backend-extra-config=",
             "the hierarchical cache is not supported yet", refused=True),
-    Foreign("--reasoning-parser= --tool-call-parser=",
-            "reasoning and tool calls are not parsed yet", refused=True),
-    Foreign("--chat-template=",
-            "the template comes with the tokenizer; see --tokenizer-path", refused=True),
-    Foreign("--sampling-defaults=", "the checkpoint's sampling defaults are not applied yet",
-            refused=True, unless=("openai",)),
-    Foreign("--incremental-streaming-output", "/generate streams cumulative text", refused=True),
     Foreign("--allow-auto-truncate", "an over-long prompt is refused, never cut", refused=True),
     Foreign("--skip-tokenizer-init", "a tokenizer is always loaded", refused=True),
     Foreign("--enable-deterministic-inference",

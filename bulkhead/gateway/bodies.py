@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Mapping
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import msgspec
 
@@ -13,12 +13,20 @@ from bulkhead.gateway.errors import HttpError
 S = TypeVar("S", bound=msgspec.Struct)
 
 Fields: TypeAlias = dict[str, object]
+Document: TypeAlias = dict[str, Any]
+"""JSON that is passed on unread, such as a schema."""
+
 Unsupported: TypeAlias = Mapping[str, tuple[object, ...]]
 """Fields that would change the answer but are not implemented, with the values that would not."""
+
+MAX_DOCUMENT_BYTES = 1024 * 1024
+MAX_DOCUMENT_DEPTH = 100
+"""Templates and grammar compilers recurse into a document."""
 
 MAX_DIAGNOSED_BYTES = 512 * 1024
 """Finding a flaw's field is slow, and every stream waits meanwhile."""
 
+_NOT_SUPPORTED = "not supported by this server"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -34,23 +42,51 @@ def parse(body: bytes | bytearray) -> Fields:
     return fields
 
 
-def convert(fields: Fields, shape: type[S], unsupported: Unsupported, path: str = "") -> S:
+def convert(fields: Fields, shape: type[S], unsupported: Unsupported) -> S:
     """Null stands for a field's default, and unknown fields are ignored."""
+    try:
+        return msgspec.convert(screen(fields, unsupported), shape)
+    except msgspec.ValidationError as error:
+        raise _explain(str(error)) from None
+
+
+def screen(fields: Fields, unsupported: Unsupported, path: str = "") -> Fields:
+    """Drops the nulls, and refuses what is unsupported."""
     given = {name: value for name, value in fields.items() if value is not None}
     for name, value in given.items():
         if name in unsupported and not any(_same(value, ok) for ok in unsupported[name]):
-            raise HttpError.invalid(join(path, name), "not supported by this server")
-    try:
-        return msgspec.convert(given, shape)
-    except msgspec.ValidationError as error:
-        reason, _, place = str(error).rpartition(" - at `$.")
-        if missing := re.fullmatch("Object missing required field `(.*)`", place):
-            raise HttpError.invalid(join(path, missing[1]), "required") from None
-        raise HttpError.invalid(join(path, place.rstrip("`")), reason[:200]) from None
+            raise HttpError.invalid(join(path, name), _NOT_SUPPORTED)
+    return given
+
+
+def serialize(document: Document, field: str) -> bytes:
+    level: list[Any] = [document]
+    for _ in range(MAX_DOCUMENT_DEPTH):
+        members = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [item for items in members for item in items if isinstance(item, dict | list)]
+        if not level:
+            break
+    else:
+        raise HttpError.invalid(field, f"is nested more than {MAX_DOCUMENT_DEPTH} levels deep")
+    if len(data := msgspec.json.encode(document)) > MAX_DOCUMENT_BYTES:
+        raise HttpError.invalid(field, f"is larger than {MAX_DOCUMENT_BYTES} bytes")
+    return data
 
 
 def join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
+
+
+def _explain(complaint: str) -> HttpError:
+    reason, located, place = complaint.rpartition(" - at `$.")
+    reason, path = (reason, place.rstrip("`")) if located else (place, "")
+    if missing := re.fullmatch("Object missing required field `(.*)`", reason):
+        return HttpError.invalid(join(path, missing[1]), "required")
+    if unknown := re.match("Invalid (?:enum )?value (.{1,60})", reason):
+        return HttpError.invalid(path, f"{unknown[1]} is {_NOT_SUPPORTED}")
+    if reason.startswith("Expected `null`"):  # how a nested field is declared unsupported
+        return HttpError.invalid(path, _NOT_SUPPORTED)
+    return HttpError.invalid(path, reason[:200])
 
 
 def _same(value: object, other: object) -> bool:

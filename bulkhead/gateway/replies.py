@@ -1,7 +1,7 @@
 """Turns what the ledger says about an order into an HTTP reply, whatever the route."""
 
 import logging
-from typing import Protocol
+from typing import Protocol, Self
 
 import attrs
 import msgspec
@@ -9,6 +9,7 @@ import msgspec
 from bulkhead.gateway.errors import HttpError
 from bulkhead.gateway.exchange import Exchange
 from bulkhead.gateway.orders import Failure, Prompt, Request
+from bulkhead.messages.config import Config
 from bulkhead.messages.requests import Output
 
 logger = logging.getLogger(__name__)
@@ -21,19 +22,23 @@ def event(content: object) -> bytes:
 
 
 class Format(Protocol):
-    """A route's way of writing results."""
+    """A route's way of writing results. After `begin` it is used for one reply or one stream."""
 
-    def whole(self, requests: list[Request], texts: list[str]) -> object:
-        """The reply that is not streamed."""
+    def begin(self, requests: list[Request]) -> None: ...
 
-    def begin(self, requests: list[Request]) -> None:
-        """A stream starts: encode now what all its events will share."""
+    def keep(self, request: Request, output: Output) -> None:
+        """For the reply that is not streamed."""
+
+    def whole(self) -> object: ...
 
     def event(self, request: Request, output: Output, congested: bool) -> bytes:
-        """May be empty if the client is behind and a later event makes up for this one."""
+        """May be empty, if there is nothing to say or a later event will make up for this one."""
 
-    def end(self, requests: list[Request]) -> bytes:
-        """The events that follow the last output."""
+    def end(self) -> bytes:
+        """All that follows the last output."""
+
+    def fail(self, error: HttpError) -> bytes:
+        """The end of a stream that failed. The route's usual client must raise on it."""
 
 
 @attrs.frozen
@@ -43,6 +48,8 @@ class Call:
     prompts: list[Prompt]
     format: Format
     stream: bool
+    shows_abort: bool = False
+    """The format has a word for it. In others an abort is an error, lest it pass for an answer."""
 
 
 @attrs.define
@@ -52,40 +59,49 @@ class Reply:
     _exchange: Exchange
     _format: Format
     _stream: bool
-    _requests: list[Request] = attrs.field(factory=list)
-    _texts: list[list[str]] = attrs.field(factory=list)
+    _shows_abort: bool
+    _may_expire: bool
+    """The queue has a deadline, so a stream's status is not known before its first output."""
+
+    @classmethod
+    def to(cls, call: Call, exchange: Exchange, config: Config) -> Self:
+        may_expire = config.scheduler.queue_timeout_s is not None
+        return cls(exchange, call.format, call.stream, call.shows_abort, may_expire)
 
     def accepted(self, requests: list[Request]) -> None:
-        self._requests = requests
-        if not self._stream:
-            self._texts = [[] for _ in requests]
-            return
         try:
             self._format.begin(requests)
-            self._exchange.begin_stream()
+            if self._stream and not self._may_expire:
+                self._exchange.begin_stream()
         except Exception:
             self._give_up()
 
     def produced(self, request: Request, output: Output) -> None:
         exchange = self._exchange
-        if not self._stream:
-            self._texts[request.index].append(output.text)
-        elif not exchange.ended:
-            try:
+        if exchange.ended:
+            return
+        try:
+            if output.finish and output.finish.reason == "abort" and not self._shows_abort:
+                # Clients retry on 409, 429 and 5xx, which would undo the abort.
+                self._end_with(HttpError(410, "the request was aborted"))
+            elif not self._stream:
+                self._format.keep(request, output)
+            else:
+                if not exchange.begun:
+                    exchange.begin_stream()
                 if data := self._format.event(request, output, exchange.congested):
                     exchange.stream(data)
-            except Exception:
-                self._give_up()
+        except Exception:
+            self._give_up()
 
     def completed(self) -> None:
         if self._exchange.ended:
             return
         try:
             if self._stream:
-                self._exchange.end_stream(self._format.end(self._requests) + DONE)
+                self._exchange.end_stream(self._format.end())
             else:
-                texts = ["".join(pieces) for pieces in self._texts]
-                self._exchange.respond(self._format.whole(self._requests, texts))
+                self._exchange.respond(self._format.whole())
         except Exception:
             self._give_up()
 
@@ -100,4 +116,4 @@ class Reply:
         if not self._exchange.begun:
             self._exchange.refuse(error)
         elif not self._exchange.ended:
-            self._exchange.end_stream(event(error.body) + DONE)
+            self._exchange.end_stream(self._format.fail(error))

@@ -71,12 +71,28 @@ class Limits(Section, frozen=True, kw_only=True):
         return -(-tokens // self.page_size)
 
 
+class SamplingDefaults(Section, frozen=True, kw_only=True):
+    """For the settings that a request leaves out."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+
+
 class GatewayConfig(Section, frozen=True, kw_only=True):
     host: str
     port: int
     model_name: str
     max_queued_requests: int
     fault_injection: bool
+    sampling_defaults: SamplingDefaults = SamplingDefaults()
+    incremental_streaming: bool = False
+    """`/generate` streams only what is new."""
+    model_path: str = ""
+    tokenizer_path: str = ""
+    """These two as the operator gave them, for clients that load the tokenizer too."""
     api_key_digest: bytes | None = None
     admin_key_digest: bytes | None = None
     """From `key_digest`. No actor is told a key itself, so none can leak it."""
@@ -88,8 +104,16 @@ def key_digest(key: bytes) -> bytes:
     return hashlib.sha256(key).digest()
 
 
+ToolCallParser = Literal["qwen", "llama3", "pythonic", "deepseekv3", "deepseekv31", "gpt-oss"]
+ReasoningParser = Literal["qwen3", "deepseek-r1", "deepseek-v3", "gpt-oss"]
+
+
 class TokenizerConfig(Section, frozen=True, kw_only=True):
     folder: str
+    chat_template: str | None = None
+    """The text of one that replaces the checkpoint's, so that a restart reads no edited file."""
+    tool_call_parser: ToolCallParser | None = None
+    reasoning_parser: ReasoningParser | None = None
 
 
 class SchedulerConfig(Section, frozen=True, kw_only=True):

@@ -5,13 +5,15 @@ import random
 
 from bulkhead.gateway import bodies
 from bulkhead.gateway.errors import HttpError
-from bulkhead.gateway.protocols import completions, generate
+from bulkhead.gateway.protocols import chat, completions, generate
 from bulkhead.testing import make_config
 from tests.gateway.rig import CHAT, COMPLETIONS, GENERATE, HELLO, LENGTH, gateway
 
 VALID = {CHAT: {"messages": HELLO}, COMPLETIONS: {"prompt": "hi"}, GENERATE: {"input_ids": [5]}}
 HALF = "\ud83d"
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+DEEP = json.loads('{"a":' * 101 + "0" + "}" * 101)
+TOOL = {"type": "function", "function": {"name": "f"}}
 
 BAD_SETTINGS = {
     "temperature": [-1, True, "1", float("nan"), float("inf"), 1e300, 10**30, 10**400],
@@ -23,36 +25,61 @@ BAD_SETTINGS = {
     "stop": [5, HALF, ["x"] * 65, "x" * 1025],
     "stop_token_ids": [[512], [-1], [2**70], [1] * 257],
     "ignore_eos": [1],
-    "presence_penalty": [0.5, False],
-    "repetition_penalty": [1.1],
-    "logit_bias": [{"5": 1}],
-    "regex": ["(["],
-    "json_schema": ['{"type": "nope"}'],
+    "presence_penalty": [2.1, False],
+    "frequency_penalty": [-2.1],
+    "repetition_penalty": [0, 1e-40, 2.1],
+    "logit_bias": [
+        *({key: 1} for key in ("512", "x", "-1", "", " 5", "1_0", "\u0665", "9" * 5000)),
+        *({"5": bias} for bias in (1e300, 101, -101, "1", None)),
+        {f"{token:04}": 1 for token in range(1025)},
+    ],
+    "min_tokens": [-1, 2**31],
+    "regex": [5, "x" * (2**20 + 1)],
+    "json_schema": [[], DEEP, {"title": "x" * 2**20}],
+    "stop_regex": ["x"],
+    "structural_tag": ["{}"],
+    "cache_salt": ["mine"],
 }
 BAD_FIELDS = [
     (GENERATE, "input_ids", [[-1], [512], [True], [1.5], [], [2**40], [[5], []], [5, [5]], "5"]),
     (GENERATE, "input_ids", [[[5]] * 2049, [[[5]]], [5] * 256]),
     (GENERATE, "text", ["both", HALF]),
     (GENERATE, "rid", [HALF, 5, "a\nb", ["a", "b"], "x" * 257]),
-    (GENERATE, "sampling_params", [5, [], [{}, {}], {"max_new_tokens": 0}, {HALF: 1}]),
-    (GENERATE, "return_logprob", [True]),
-    (GENERATE, "top_logprobs_num", [-1]),
+    (GENERATE, "sampling_params", [5, [], [{}, {}], {"max_new_tokens": -1}, {HALF: 1}]),
+    (GENERATE, "sampling_params", [{"max_new_tokens": 2, "min_new_tokens": 3}, [[{}]]]),
+    (GENERATE, "sampling_params", [{"regex": "a", "ebnf": "b"}, [{"stop_regex": "x"}]]),
+    (GENERATE, "sampling_params", [{"regex": "x" * 2**18, "n": 65}]),
+    (GENERATE, "regex", ["a"]),
+    (GENERATE, "priority", [2**31, "1"]),
+    (GENERATE, "logprob_start_len", [-2, 2**31, [0, 0]]),
+    (GENERATE, "token_ids_logprob", [[512], [-1], [[512]], [5, [5]], [[5], [5]], [5] * 257]),
+    (GENERATE, "return_logprob", [1, [True, True]]),
+    (GENERATE, "top_logprobs_num", [-1, 21]),
     (GENERATE, "image_data", ["data:,"]),
     (COMPLETIONS, "prompt", [None, [-1], [], HALF, ["a", HALF], ["a", 5], {}, ["a", [512]]]),
-    (COMPLETIONS, "max_tokens", [0, -1, 2**31, 1.5, True]),
-    (COMPLETIONS, "logprobs", [0, 1]),
-    (COMPLETIONS, "echo", [True]),
+    (COMPLETIONS, "max_tokens", [-1, 2**31, 1.5, True]),
+    (COMPLETIONS, "logprobs", [-1, 21, "1"]),
+    (COMPLETIONS, "echo", [1]),
+    (COMPLETIONS, "tools", [[TOOL]]),
+    (COMPLETIONS, "priority", [-(2**31) - 1]),
     (COMPLETIONS, "stream", ["yes"]),
     (COMPLETIONS, "stream_options", [{"include_usage": 1}]),
     (CHAT, "messages", [None, [], "hi", [5], [{}], [{"role": "king"}], [{"role": HALF}]]),
     (CHAT, "messages", [[{"role": "user", "content": c}] for c in (5, HALF, [IMAGE], [{}])]),
     (CHAT, "messages", [[{"role": "assistant", "tool_calls": [{"id": "1"}]}]]),
     (CHAT, "messages", [HELLO * 16_385]),
-    (CHAT, "tools", [[{"type": "function"}]]),
-    (CHAT, "tool_choice", ["required"]),
-    (CHAT, "response_format", [{"type": "json_object"}]),
-    (CHAT, "top_logprobs", [1_000_000]),
-    (CHAT, "min_tokens", [3]),
+    (CHAT, "messages", [[{"role": "user", "tool_calls": [TOOL]}]]),
+    (CHAT, "messages", [[{"role": "assistant", "function_call": {"name": "f"}}]]),
+    (CHAT, "tools", [[{"type": "function"}], [{**TOOL, "type": "custom"}], [TOOL, TOOL]]),
+    (CHAT, "tools", [[{"function": {"name": "f", "parameters": DEEP}}]]),
+    (CHAT, "tool_choice", ["required", "any", TOOL, {"type": "allowed_tools"}]),
+    (CHAT, "response_format", [{"type": kind} for kind in ("json_schema", "structural_tag")]),
+    (CHAT, "response_format", [{"json_schema": {"schema": {}}}]),
+    (CHAT, "top_logprobs", [1_000_000, 1]),
+    (CHAT, "max_tokens", [0]),
+    (CHAT, "chat_template_kwargs", [[], DEEP]),
+    (CHAT, "reasoning_effort", ["some"]),
+    (CHAT, "continue_final_message", [True]),
 ]
 
 
@@ -115,7 +142,7 @@ def test_no_value_of_any_field_raises_anything_but_a_400():
     rng, config = random.Random(0), make_config()
     atoms = [None, True, 0, -1, 5, 2**63, 10**400, 0.5, float("nan"), "", "user", HALF, " - at `$."]
     routes = [
-        (completions.parse_chat, completions.ChatBody, CHAT),
+        (chat.parse_chat, chat.ChatBody, CHAT),
         (completions.parse_completion, completions.CompletionBody, COMPLETIONS),
         (generate.parse_generate, generate.GenerateBody, GENERATE),
     ]

@@ -125,6 +125,7 @@ async def test_a_batch_numbers_its_choices_and_counts_each_prompt_once(stream):
         "completion_tokens": 12,
         "total_tokens": 17,
         "prompt_tokens_details": {"cached_tokens": 2},
+        "completion_tokens_details": {"reasoning_tokens": 0},
     }
 
 
@@ -135,7 +136,8 @@ async def test_generate_streams_cumulatively():
         rig.produce(submit, AWKWARD, Finish("stop", "END"), cached=1)
         events = (await caller.answer()).events
     assert (submit.name, submit.sampling.max_tokens) == ("r", 128)
-    assert events[-1]["meta_info"].pop("e2e_latency") > 0
+    last = events[-1]["meta_info"]
+    assert last.pop("e2e_latency") >= last.pop("first_token_latency") > last.pop("queue_time") == 0
     assert events == [
         {
             "text": "".join(AWKWARD[:count]),
@@ -146,6 +148,10 @@ async def test_generate_streams_cumulatively():
                 "prompt_tokens": 2,
                 "completion_tokens": count,
                 "cached_tokens": 1,
+                "cached_tokens_details": {"device": 1, "host": 0, "storage": 0},
+                "reasoning_tokens": 0,
+                "num_retractions": 0,
+                "weight_version": "default",
             },
         }
         for count in range(1, 6)

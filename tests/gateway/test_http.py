@@ -8,7 +8,7 @@ import trio
 import trio.testing
 
 from bulkhead.gateway import exchange, server, wire
-from bulkhead.gateway.protocols.completions import CompletionFormat
+from bulkhead.gateway.protocols.choices import ChoicesFormat
 from bulkhead.gateway.routes import Routes
 from bulkhead.messages.lifecycle import Drained, Shutdown
 from bulkhead.messages.requests import Cancel
@@ -144,7 +144,7 @@ async def test_a_bug_costs_only_its_own_request(monkeypatch):
 
     for owner, name in [
         (Routes, "_model_card"),
-        *((CompletionFormat, n) for n in ("whole", "event")),
+        *((ChoicesFormat, n) for n in ("whole", "event")),
     ]:
         monkeypatch.setattr(owner, name, broken)
     async with gateway() as rig:

@@ -1,217 +1,132 @@
-"""OpenAI's `/v1/completions` and `/v1/chat/completions`."""
+"""OpenAI's `/v1/completions`."""
 
-import time
+import itertools
 import uuid
-from typing import Annotated, ClassVar, Literal
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
 
 import attrs
 import msgspec
-from msgspec.json import encode
 
 from bulkhead.gateway.bodies import Fields, Unsupported, convert
-from bulkhead.gateway.errors import HttpError
 from bulkhead.gateway.orders import Request
 from bulkhead.gateway.protocols import settings
-from bulkhead.gateway.protocols.settings import Length, Name, Settings, split_prompts
-from bulkhead.gateway.replies import Call, event
+from bulkhead.gateway.protocols.choices import ChoicesFormat, StreamOptions
+from bulkhead.gateway.protocols.constraints import OutputFormat, check_batch
+from bulkhead.gateway.protocols.scores import JsonList, positions, scoring_for, token_text
+from bulkhead.gateway.protocols.settings import Body, Count, Top, scoring_of, split_prompts
+from bulkhead.gateway.replies import Call
 from bulkhead.messages.config import Config
-from bulkhead.messages.requests import Chat, ChatMessage, Finish, Output
+from bulkhead.messages.requests import Output, Scores
 
 DEFAULT_COMPLETION_TOKENS = 16
-MAX_MESSAGES = 16_384
 
 UNSUPPORTED: Unsupported = {
     **settings.UNSUPPORTED,
-    "logprobs": (False,),
-    "top_logprobs": (0,),
-    "prompt_logprobs": (),
-    "echo": (False,),
     "suffix": ("",),
     "best_of": (1,),
-    "response_format": ({}, {"type": "text"}),
+    "top_logprobs": (0,),
     "tools": ([],),
     "tool_choice": ("none", "auto"),
-    "functions": ([],),
-    "function_call": ("none", "auto"),
-    "modalities": (["text"],),
-    "audio": (),
-    "web_search_options": (),
-    "reasoning_effort": (),
-    "chat_template": (),
-    "chat_template_kwargs": ({},),
-    "continue_final_message": (False,),
-    "add_generation_prompt": (True,),
-    # vLLM's, which clients written for it send to any compatible server.
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "structured_outputs": ({},),
-    "allowed_token_ids": (),
-    "bad_words": ([],),
-    "use_beam_search": (False,),
-    "truncate_prompt_tokens": (),
-    "include_stop_str_in_output": (False,),
+    "add_special_tokens": (True,),
 }
-UNSUPPORTED_IN_MESSAGE: Unsupported = {"tool_calls": ([],), "function_call": (), "audio": ()}
 
-
-class StreamOptions(msgspec.Struct):
-    include_usage: bool | None = None
-
-
-class Body(Settings, kw_only=True):
-    model: str = ""
-    rid: Name = ""
-    max_tokens: Length | None = None
-    max_completion_tokens: Length | None = None
-    stream: bool = False
-    stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
-
-    @property
-    def length(self) -> tuple[str, int | None]:
-        if self.max_completion_tokens is not None:
-            return "max_completion_tokens", self.max_completion_tokens
-        return "max_tokens", self.max_tokens
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
 class CompletionBody(Body, kw_only=True):
     prompt: str | list[str | int | list[int]]
-
-
-class ChatBody(Body, kw_only=True):
-    messages: Annotated[list[Fields], msgspec.Meta(min_length=1, max_length=MAX_MESSAGES)]
-
-
-class Part(msgspec.Struct):
-    type: str
-    text: str | None = None
-
-
-class Turn(msgspec.Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] = ""
-    name: str | None = None
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    echo: bool = False
+    logprobs: Top | bool = False
+    response_format: OutputFormat | None = None
+    stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
 
 
 def parse_completion(fields: Fields, config: Config, default_id: str = "") -> Call:
     body = convert(fields, CompletionBody, UNSUPPORTED)
     name = body.rid or default_id or f"cmpl-{uuid.uuid4().hex}"
-    prompts = [
-        body.prompt_from(config.model, name, source, body.length, DEFAULT_COMPLETION_TOKENS)
-        for source in split_prompts(body.prompt, config.model, "prompt")
-    ]
-    usage = bool(body.stream_options.include_usage)
-    return Call(prompts, CompletionFormat(name, config.gateway.model_name, usage), body.stream)
-
-
-def parse_chat(fields: Fields, config: Config, default_id: str = "") -> Call:
-    body = convert(fields, ChatBody, UNSUPPORTED)
-    name = body.rid or default_id or f"chatcmpl-{uuid.uuid4().hex}"
-    chat = Chat(tuple(_message(turn, f"messages[{i}]") for i, turn in enumerate(body.messages)))
-    context = config.limits.context_tokens
-    prompt = body.prompt_from(config.model, name, ("messages", chat), body.length, context)
-    usage = bool(body.stream_options.include_usage)
-    return Call([prompt], ChatFormat(name, config.gateway.model_name, usage), body.stream)
-
-
-def _message(fields: Fields, path: str) -> ChatMessage:
-    turn = convert(fields, Turn, UNSUPPORTED_IN_MESSAGE, path)
-    role = "system" if turn.role == "developer" else turn.role  # few templates know the newer name
-    if isinstance(turn.content, str):
-        return ChatMessage(role, turn.content, turn.name)
-    texts = []
-    for index, part in enumerate(turn.content):
-        if part.type != "text" or part.text is None:
-            reason = f"only text parts with a `text` are supported, and this is {part.type[:40]!r}"
-            raise HttpError.invalid(f"{path}.content[{index}]", reason)
-        texts.append(part.text)
-    return ChatMessage(role, "".join(texts), turn.name)
+    limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
+    length, output_format = (limit, getattr(body, limit)), ("response_format", body.response_format)
+    recipe = body.recipe(config, length, DEFAULT_COMPLETION_TOKENS, output_format)
+    scoring = None
+    if body.logprobs is not False:
+        top = 0 if body.logprobs is True else body.logprobs
+        scoring = "logprobs", scoring_of(config.model, top, prompt_from=1 if body.echo else None)
+    prompts = []
+    for field, source in split_prompts(body.prompt, config.model, "prompt"):
+        spell = body.echo and (scoring is not None or not isinstance(source, str))
+        prompts.append(recipe.prompt(name, (field, source), body.priority, scoring, spell=spell))
+    check_batch(prompts)
+    usage, choice = bool(body.stream_options.include_usage), partial(_Choice, echo=body.echo)
+    reply = ChoicesFormat(name, config.gateway.model_name, "text_completion", usage, choice)
+    return Call(prompts, reply, body.stream)
 
 
 @attrs.define
-class CompletionFormat:
-    WHOLE_OBJECT: ClassVar[str] = "text_completion"
-    EVENT_OBJECT: ClassVar[str] = "text_completion"
+class _Choice:
+    _request: Request
+    _echo: bool
+    _texts: list[str] = attrs.field(factory=list)
+    _columns: defaultdict[str, JsonList] = attrs.field(factory=lambda: defaultdict(JsonList))
+    _offset: int = 0
+    """Where in the text the next token starts."""
 
-    _name: str
-    _model: str
-    _include_usage: bool
-    _created: int = attrs.field(factory=lambda: int(time.time()))
-    _around_text: list[tuple[bytes, bytes]] = attrs.field(factory=list)
-    """For each choice, the bytes of an ordinary event before and after its text."""
+    def keep(self, output: Output) -> None:
+        scored = self._request.sampling.scoring is not None
+        if self._echo and not output.position:
+            self._texts.append(text := self._prompt_text())
+            if scored:
+                self._score_prompt(text, output.prompt_scores)
+        self._texts.append(output.text)
+        if scored:
+            self._score(output.scores)
 
-    def _whole_content(self, text: str) -> Fields:
-        return {"text": text}
+    def whole(self) -> Fields:
+        logprobs = {name: column.raw() for name, column in self._columns.items()}
+        return {"text": "".join(self._texts), "logprobs": logprobs or None}
 
-    def _event_content(self, text: str, *, first: bool) -> Fields:
-        return {"text": text}
+    def delta(self, output: Output) -> Fields:
+        self.keep(output)
+        content = self.whole()
+        self._texts.clear()
+        self._columns.clear()
+        return content
 
-    def whole(self, requests: list[Request], texts: list[str]) -> object:
-        choices = [
-            _choice(request.index, self._whole_content(text), request.finish)
-            for request, text in zip(requests, texts, strict=True)
-        ]
-        return self._envelope(self.WHOLE_OBJECT, choices, _usage(requests))
+    def blank(self) -> Fields:
+        return {"text": "", "logprobs": None}
 
-    def begin(self, requests: list[Request]) -> None:
-        for request in requests:
-            # The text is the last string in an event, so nothing else can be taken for it.
-            before, _, after = self._event(request.index, "", first=False).rpartition(b'""')
-            self._around_text.append((before, after))
+    def _prompt_text(self) -> str:
+        if isinstance(source := self._request.prompt.source, str):
+            return source
+        return b"".join(self._request.pieces).decode(errors="replace")
 
-    def event(self, request: Request, output: Output, congested: bool) -> bytes:
-        if output.position and output.finish is None:
-            return encode(output.text).join(self._around_text[request.index])
-        return self._event(request.index, output.text, output.finish, first=not output.position)
+    def _score_prompt(self, text: str, scores: Scores | None) -> None:
+        pieces = self._request.pieces
+        # Encoding may have put a start token or a space before the text.
+        self._offset = len(text) - _characters(b"".join(pieces))
+        self._extend(pieces[:1], [None], [None])  # nothing predicts the first token
+        self._score(scores)
+        self._offset = len(text)
 
-    def end(self, requests: list[Request]) -> bytes:
-        if not self._include_usage:
-            return b""
-        return event(self._envelope(self.EVENT_OBJECT, [], _usage(requests)))
+    def _score(self, scores: Scores | None) -> None:
+        rows = positions(scores, scoring_for(self._request).width)
+        # The token that is there is listed too, last if it is not among the likeliest.
+        tops = [{token_text(piece): p for p, _, piece in (*row[1:], row[0])} for row in rows]
+        self._extend([row[0][2] for row in rows], [row[0][0] for row in rows], tops)
 
-    def _event(self, index: int, text: str, finish: Finish | None = None, *, first: bool) -> bytes:
-        choice = _choice(index, self._event_content(text, first=first), finish)
-        return event(self._envelope(self.EVENT_OBJECT, [choice], None))
-
-    def _envelope(self, kind: str, choices: list[Fields], usage: Fields | None) -> Fields:
-        return {
-            "id": self._name,
-            "object": kind,
-            "created": self._created,
-            "model": self._model,
-            "choices": choices,
-            "usage": usage,
-        }
-
-
-class ChatFormat(CompletionFormat):
-    WHOLE_OBJECT = "chat.completion"
-    EVENT_OBJECT = "chat.completion.chunk"
-
-    def _whole_content(self, text: str) -> Fields:
-        return {"message": {"role": "assistant", "content": text}}
-
-    def _event_content(self, text: str, *, first: bool) -> Fields:
-        # The role rides with the first token: an event of its own would be timed as one.
-        return {"delta": {"role": "assistant", "content": text} if first else {"content": text}}
+    def _extend(
+        self, pieces: Sequence[bytes], logprobs: Sequence[object], tops: Sequence[object]
+    ) -> None:
+        *starts, self._offset = itertools.accumulate(map(_characters, pieces), initial=self._offset)
+        self._columns["tokens"].extend([token_text(piece) for piece in pieces])
+        self._columns["token_logprobs"].extend(logprobs)
+        self._columns["top_logprobs"].extend(tops)
+        self._columns["text_offset"].extend([max(start, 0) for start in starts])
 
 
-def _choice(index: int, content: Fields, finish: Finish | None) -> Fields:
-    choice: Fields = {"index": index, **content, "logprobs": None, "finish_reason": None}
-    if finish is not None:
-        choice.update(finish_reason=finish.reason, matched_stop=finish.matched)
-    return choice
-
-
-def _usage(requests: list[Request]) -> Fields:
-    """A prompt counts once, however many choices it has."""
-    firsts = [request for request in requests if request.sampling.choice == 0]
-    prompt_tokens = sum(request.prompt_tokens for request in firsts)
-    completion_tokens = sum(len(request.output) for request in requests)
-    return {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": completion_tokens,
-        "total_tokens": prompt_tokens + completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": sum(first.cached_tokens for first in firsts)},
-    }
+def _characters(piece: bytes) -> int:
+    """How many start in it."""
+    return len(piece.translate(None, _CONTINUATION_BYTES))

@@ -1,41 +1,54 @@
-"""SGLang's `/generate`."""
+"""The body of SGLang's `/generate`."""
 
-import time
 import uuid
-from typing import TypeVar
+from typing import Annotated, TypeAlias, TypeVar
 
-import attrs
 import msgspec
-from msgspec.json import encode
+from msgspec import Meta
 
-from bulkhead.gateway.bodies import Fields, Unsupported, convert
+from bulkhead.gateway.bodies import Fields, Unsupported, convert, screen
 from bulkhead.gateway.errors import HttpError
-from bulkhead.gateway.orders import Request
 from bulkhead.gateway.protocols import settings
-from bulkhead.gateway.protocols.settings import Length, Name, Seed, Settings, split_prompts
-from bulkhead.gateway.replies import Call, event
-from bulkhead.messages.config import Config
-from bulkhead.messages.requests import Output
+from bulkhead.gateway.protocols.constraints import check_batch
+from bulkhead.gateway.protocols.generate_reply import GenerateFormat
+from bulkhead.gateway.protocols.settings import (
+    INT32_MAX,
+    MAX_PROMPTS,
+    Count,
+    Name,
+    Priority,
+    Recipe,
+    Seed,
+    Settings,
+    Top,
+    check_token_ids,
+    scoring_of,
+    split_prompts,
+)
+from bulkhead.gateway.replies import Call
+from bulkhead.messages.config import Config, ModelSpec
+from bulkhead.messages.requests import Scoring
 
 T = TypeVar("T")
 
 DEFAULT_NEW_TOKENS = 128
+MAX_SCORED_TOKENS = 256
+
+Start: TypeAlias = Annotated[int, Meta(ge=-1, lt=INT32_MAX)]
 
 UNSUPPORTED: Unsupported = {
     **settings.UNSUPPORTED,
-    "return_logprob": (False,),
-    "top_logprobs_num": (0,),
-    "token_ids_logprob": ([],),
     "input_embeds": (),
     "image_data": ([],),
     "video_data": ([],),
     "audio_data": ([],),
-    "session_params": ({},),
+    # These belong in `sampling_params`, and a misplaced grammar must not be ignored.
+    **dict.fromkeys(["json_schema", "regex", "ebnf"], ("",)),
 }
 
 
 class SamplingParams(Settings, kw_only=True):
-    max_new_tokens: Length | None = None
+    max_new_tokens: Count | None = None
     sampling_seed: Seed | None = None
 
     def __post_init__(self) -> None:
@@ -44,28 +57,56 @@ class SamplingParams(Settings, kw_only=True):
 
 
 class GenerateBody(msgspec.Struct):
+    """Where a list is allowed beside a single value, it has an entry for each prompt."""
+
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
-    sampling_params: Fields | list[Fields] = msgspec.field(default_factory=dict)
+    sampling_params: SamplingParams | list[SamplingParams] = msgspec.field(
+        default_factory=SamplingParams
+    )
     rid: Name | list[Name] = ""
+    priority: Priority = 0
     stream: bool = False
+    return_logprob: bool | list[bool] = False
+    logprob_start_len: Start | list[Start] = -1
+    top_logprobs_num: Top | list[Top] = 0
+    token_ids_logprob: list[int | list[int] | None] = msgspec.field(default_factory=list)
+    return_text_in_logprobs: bool = False
 
 
 def parse_generate(fields: Fields, config: Config, default_id: str = "") -> Call:
-    body = convert(fields, GenerateBody, UNSUPPORTED)
+    params = _screen_params(fields.get("sampling_params"))
+    body = convert({**fields, "sampling_params": params}, GenerateBody, UNSUPPORTED)
     field, given = _input(body)
     sources = split_prompts(given, config.model, field)
+    count = len(sources)
     batch = isinstance(given, list) and not all(isinstance(item, int) for item in given)
-    names = _names(body.rid or default_id, len(sources), batch=batch)
     prompts = []
-    for name, source, (path, params) in zip(
-        names, sources, _params(body, len(sources)), strict=True
+    for name, source, recipe, scoring in zip(
+        _names(body.rid or default_id, count, batch=batch),
+        sources,
+        _recipes(body, config, count),
+        _scorings(body, config.model, count),
+        strict=True,
     ):
-        length = ("max_new_tokens", params.max_new_tokens)
-        prompts.append(
-            params.prompt_from(config.model, name, source, length, DEFAULT_NEW_TOKENS, path)
-        )
-    return Call(prompts, GenerateFormat(many=batch or prompts[0].choices > 1), body.stream)
+        spell = bool(body.return_text_in_logprobs and scoring and scoring[1].prompt_from)
+        prompts.append(recipe.prompt(name, source, body.priority, scoring, spell=spell))
+    check_batch(prompts)
+    reply = GenerateFormat(
+        many=batch or prompts[0].choices > 1,
+        incremental=config.gateway.incremental_streaming,
+        spelled=body.return_text_in_logprobs,
+    )
+    return Call(prompts, reply, body.stream, shows_abort=True)
+
+
+def _screen_params(params: object, path: str = "sampling_params") -> object:
+    """Their nulls and unsupported fields are treated like those of the body itself."""
+    if isinstance(params, list) and path == "sampling_params":
+        if len(params) > MAX_PROMPTS:
+            raise HttpError.invalid(path, f"a batch has at most {MAX_PROMPTS} prompts")
+        return [_screen_params(each, f"{path}[{index}]") for index, each in enumerate(params)]
+    return screen(params, settings.UNSUPPORTED, path) if isinstance(params, dict) else params
 
 
 def _input(body: GenerateBody) -> tuple[str, str | list[str] | list[int | list[int]]]:
@@ -76,14 +117,49 @@ def _input(body: GenerateBody) -> tuple[str, str | list[str] | list[int | list[i
     raise HttpError.invalid("text", "give exactly one of `text` and `input_ids`")
 
 
-def _params(body: GenerateBody, count: int) -> list[tuple[str, SamplingParams]]:
-    def read(fields: Fields, path: str) -> tuple[str, SamplingParams]:
-        return path, convert(fields, SamplingParams, settings.UNSUPPORTED, path)
+def _recipes(body: GenerateBody, config: Config, count: int) -> list[Recipe]:
+    def read(params: SamplingParams, path: str) -> Recipe:
+        length = ("max_new_tokens", params.max_new_tokens)
+        return params.recipe(config, length, DEFAULT_NEW_TOKENS, path=path)
 
-    if isinstance(body.sampling_params, dict):
+    if isinstance(body.sampling_params, SamplingParams):
         return [read(body.sampling_params, "sampling_params")] * count
     each = _one_each(body.sampling_params, count, "sampling_params")
-    return [read(fields, f"sampling_params[{index}]") for index, fields in enumerate(each)]
+    return [read(params, f"sampling_params[{index}]") for index, params in enumerate(each)]
+
+
+def _scorings(body: GenerateBody, model: ModelSpec, count: int) -> list[tuple[str, Scoring] | None]:
+    def read(start: int, top: int, ids: list[int]) -> tuple[str, Scoring]:
+        if start < 0:
+            return "return_logprob", scoring_of(model, top, None, ids)
+        # SGLang lists the token at the start, but scores only those after it.
+        return "logprob_start_len", scoring_of(model, top, start + 1, ids)
+
+    return [
+        read(start, top, ids) if wanted else None
+        for wanted, start, top, ids in zip(
+            _for_each(body.return_logprob, count, "return_logprob"),
+            _for_each(body.logprob_start_len, count, "logprob_start_len"),
+            _for_each(body.top_logprobs_num, count, "top_logprobs_num"),
+            _scored_tokens(body.token_ids_logprob, model, count),
+            strict=True,
+        )
+    ]
+
+
+def _scored_tokens(
+    given: list[int | list[int] | None], model: ModelSpec, count: int
+) -> list[list[int]]:
+    field = "token_ids_logprob"
+    shared = [item for item in given if isinstance(item, int)]
+    own = [item or [] for item in given if not isinstance(item, int)]
+    if shared and own:
+        raise HttpError.invalid(field, "is a list of token ids, or one such list for each prompt")
+    for ids in _one_each(own, count, field) if own else [shared]:
+        if len(ids) > MAX_SCORED_TOKENS:
+            raise HttpError.invalid(field, f"at most {MAX_SCORED_TOKENS} tokens for a prompt")
+        check_token_ids(ids, model, field)
+    return own or [shared] * count
 
 
 def _names(rid: str | list[str], count: int, *, batch: bool) -> list[str]:
@@ -96,73 +172,11 @@ def _names(rid: str | list[str], count: int, *, batch: bool) -> list[str]:
     return names
 
 
-def _one_each(items: list[T], count: int, field: str) -> list[T]:
-    if len(items) != count:
-        raise HttpError.invalid(field, f"has {len(items)} entries for {count} prompts")
-    return items
+def _for_each(given: T | list[T], count: int, field: str) -> list[T]:
+    return _one_each(given, count, field) if isinstance(given, list) else [given] * count
 
 
-@attrs.define
-class _Transcript:
-    """A choice's output so far. Each event repeats it, so it is kept as JSON."""
-
-    name: bytes
-    index: bytes
-    text: bytes = b""
-    ids: bytes = b""
-
-
-_EVENT = (
-    b'data: {"text":"%b","output_ids":[%b],"meta_info":{"id":%b,"finish_reason":null,'
-    b'"prompt_tokens":%d,"completion_tokens":%d,"cached_tokens":%d}%b}\n\n'
-)
-
-
-@attrs.define
-class GenerateFormat:
-    _many: bool
-    """The reply is a list, and each event has an `index`."""
-    _arrived: float = attrs.field(factory=time.monotonic)
-    _transcripts: list[_Transcript] = attrs.field(factory=list)
-
-    def whole(self, requests: list[Request], texts: list[str]) -> object:
-        results = [self._result(*pair) for pair in zip(requests, texts, strict=True)]
-        return results if self._many else results[0]
-
-    def begin(self, requests: list[Request]) -> None:
-        for request in requests:
-            index = b',"index":%d' % request.index if self._many else b""
-            self._transcripts.append(_Transcript(encode(request.prompt.name), index))
-
-    def event(self, request: Request, output: Output, congested: bool) -> bytes:
-        so_far = self._transcripts[request.index]
-        so_far.text += encode(output.text)[1:-1]
-        for token in output.tokens:
-            so_far.ids += b",%d" % token if so_far.ids else b"%d" % token
-        if output.finish is not None:
-            result = self._result(request, msgspec.Raw(b'"%b"' % so_far.text))
-            return event({**result, "index": request.index} if self._many else result)
-        if congested:
-            return b""
-        counts = (request.prompt_tokens, len(request.output), request.cached_tokens)
-        return _EVENT % (so_far.text, so_far.ids, so_far.name, *counts, so_far.index)
-
-    def end(self, requests: list[Request]) -> bytes:
-        return b""
-
-    def _result(self, request: Request, text: str | msgspec.Raw) -> Fields:
-        assert request.finish is not None
-        return {
-            "text": text,
-            "output_ids": request.output.tolist(),
-            "meta_info": {
-                "id": request.prompt.name,
-                "finish_reason": {"type": "stop", "matched": request.finish.matched}
-                if request.finish.reason == "stop"
-                else {"type": "length", "length": len(request.output)},
-                "prompt_tokens": request.prompt_tokens,
-                "completion_tokens": len(request.output),
-                "cached_tokens": request.cached_tokens,
-                "e2e_latency": time.monotonic() - self._arrived,
-            },
-        }
+def _one_each(given: list[T], count: int, field: str) -> list[T]:
+    if len(given) != count:
+        raise HttpError.invalid(field, f"has {len(given)} entries for {count} prompts")
+    return given

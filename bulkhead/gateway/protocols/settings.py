@@ -3,116 +3,218 @@
 import hashlib
 import secrets
 from collections.abc import Sequence
-from typing import Annotated, TypeAlias
+from typing import Annotated, TypeAlias, TypeVar
 
+import attrs
 import msgspec
 from msgspec import Meta
+from msgspec.structs import replace
 
-from bulkhead.gateway.bodies import Unsupported, join
+from bulkhead.gateway.bodies import Document, Unsupported, join
 from bulkhead.gateway.errors import HttpError
 from bulkhead.gateway.orders import FieldNames, Prompt
+from bulkhead.gateway.protocols import constraints
+from bulkhead.gateway.protocols.constraints import GrammarText, OutputFormat
 from bulkhead.messages.base import Packed, pack
-from bulkhead.messages.config import ModelSpec
-from bulkhead.messages.requests import Chat, Sampling, TextOptions
+from bulkhead.messages.config import Config, ModelSpec
+from bulkhead.messages.requests import Chat, Constraint, Sampling, Scoring, TextOptions
+
+T = TypeVar("T")
 
 MAX_CHOICES = 128
 MAX_PROMPTS = 2048
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_STOP_TOKENS = 256
+MAX_BIASES = 1024
+MAX_TOP_LOGPROBS = 20
 MAX_NAME_CHARACTERS = 256
 MAX_TEMPERATURE = 1000.0
 GREEDY_BELOW = 1e-5
 """A temperature or top-p under this leaves one token, and could overflow or vanish in float32."""
 
+INT32_MAX = 2**31 - 1
 INT64_MAX = 2**63 - 1
 
-Length: TypeAlias = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Count: TypeAlias = Annotated[int, Meta(ge=0, le=INT32_MAX)]
+Length: TypeAlias = Annotated[int, Meta(ge=1, le=INT32_MAX)]
+Priority: TypeAlias = Annotated[int, Meta(ge=-INT32_MAX - 1, le=INT32_MAX)]
 Seed: TypeAlias = Annotated[int, Meta(ge=-INT64_MAX - 1, le=INT64_MAX)]
+Top: TypeAlias = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+Penalty: TypeAlias = Annotated[float, Meta(ge=-2, le=2)]
+Bias: TypeAlias = Annotated[float, Meta(ge=-100, le=100)]
 Name: TypeAlias = Annotated[str, Meta(max_length=MAX_NAME_CHARACTERS)]
 StopString: TypeAlias = Annotated[str, Meta(max_length=MAX_STOP_CHARACTERS)]
+StopStrings: TypeAlias = Annotated[tuple[StopString, ...], Meta(max_length=MAX_STOPS)]
 Source: TypeAlias = str | Chat | Packed
 
 UNSUPPORTED: Unsupported = {
-    "presence_penalty": (0,),
-    "frequency_penalty": (0,),
-    "repetition_penalty": (1,),
-    "logit_bias": ({},),
-    "min_tokens": (0,),
-    "min_new_tokens": (0,),
-    "json_schema": ("",),
-    "regex": ("",),
-    "ebnf": ("",),
     "structural_tag": ("",),
     "stop_regex": ("", []),
     "lora_path": ("",),
     "custom_logit_processor": ("",),
     "return_hidden_states": (False,),
     "return_routed_experts": (False,),
+    "session_params": ({},),
+    # These two ask for a prefix cache that other clients do not share.
+    "cache_salt": ("",),
+    "extra_key": ("",),
+    # vLLM's, which clients written for it send to any compatible server.
+    "guided_json": (),
+    "guided_regex": (),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "structured_outputs": ({},),
+    "allowed_token_ids": (),
+    "bad_words": ([],),
+    "prompt_logprobs": (),
+    "use_beam_search": (False,),
+    "truncate_prompt_tokens": (),
+    "include_stop_str_in_output": (False,),
 }
 
 
+@attrs.frozen
+class Recipe:
+    """Checked settings, from which any number of prompts is made cheaply."""
+
+    _blank: Prompt
+    _seed: int | None
+
+    def prompt(
+        self,
+        name: str,
+        source: tuple[str, Source],
+        priority: int,
+        scoring: tuple[str, Scoring] | None = None,
+        *,
+        spell: bool = False,
+    ) -> Prompt:
+        """`source` and `scoring` come with the names of their fields."""
+        if not name.isprintable():  # it is written to logs
+            raise HttpError.invalid("rid", "must be printable")
+        blank, (field, content), (scores_field, scores) = self._blank, source, scoring or ("", None)
+        seed = secrets.randbits(63) if self._seed is None else self._seed
+        return attrs.evolve(
+            blank,
+            name=name,
+            source=content,
+            sampling=replace(blank.sampling, seed=seed, scoring=scores),
+            fingerprint=_digest(blank.fingerprint, content, scores, spell),
+            priority=priority,
+            spell=spell,
+            fields=attrs.evolve(blank.fields, prompt=field, scores=scores_field),
+        )
+
+
 class Settings(msgspec.Struct, kw_only=True):
-    temperature: Annotated[float, Meta(ge=0, le=MAX_TEMPERATURE)] = 1.0
-    top_k: Annotated[int, Meta(ge=-1, le=INT64_MAX)] = -1
-    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
-    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    """The first five default to the checkpoint's values."""
+
+    temperature: Annotated[float, Meta(ge=0, le=MAX_TEMPERATURE)] | None = None
+    top_k: Annotated[int, Meta(ge=-1, le=INT64_MAX)] | None = None
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.001, le=2)] | None = None
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    logit_bias: Annotated[dict[str, Bias], Meta(max_length=MAX_BIASES)] = msgspec.field(
+        default_factory=dict
+    )
     seed: Seed | None = None
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
-    stop: StopString | Annotated[tuple[StopString, ...], Meta(max_length=MAX_STOPS)] = ()
+    min_tokens: Count = 0
+    min_new_tokens: Count = 0
+    stop: StopString | StopStrings = ()
     stop_token_ids: Annotated[tuple[int, ...], Meta(max_length=MAX_STOP_TOKENS)] = ()
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     no_stop_trim: bool = False
+    json_schema: GrammarText | Document = ""
+    regex: GrammarText = ""
+    ebnf: GrammarText = ""
 
-    def prompt_from(
+    def recipe(
         self,
-        model: ModelSpec,
-        name: str,
-        source: tuple[str, Source],
+        config: Config,
         length: tuple[str, int | None],
         default_length: int,
+        output_format: tuple[str, OutputFormat | None] = ("", None),
         path: str = "",
-    ) -> Prompt:
-        """`source` and `length` come with the names of their fields. `path` leads to these."""
-        if not name.isprintable():  # it is written to logs
-            raise HttpError.invalid("rid", "must be printable")
-        check_token_ids(self.stop_token_ids, model, join(path, "stop_token_ids"))
-        (source_field, content), (length_field, max_tokens) = source, length
-        sampling = self._sampling(model, max_tokens or default_length)
+    ) -> Recipe:
+        """`length` and `output_format` come with their fields' names. `path` leads to these."""
+        length_field, max_tokens = length
+        least = "min_tokens" if self.min_tokens else "min_new_tokens"
+        if max_tokens is not None and getattr(self, least) > max_tokens:
+            raise HttpError.invalid(join(path, least), f"is more than `{length_field}`")
+        sampling = self._sampling(config, _or(max_tokens, default_length), path)
         stops = (self.stop,) if isinstance(self.stop, str) else self.stop
         text = TextOptions(tuple(filter(None, stops)), self.skip_special_tokens, self.no_stop_trim)
-        asked = msgspec.msgpack.encode((content, sampling, text, self.n, self.seed))
-        seed = secrets.randbits(63) if self.seed is None else self.seed
-        return Prompt(
-            name=name,
-            source=content,
-            sampling=msgspec.structs.replace(sampling, seed=seed),
+        constraint_field, constraint = self._constraint(*output_format, path)
+        blank = Prompt(
+            name="",
+            source="",
+            sampling=sampling,
             text=text,
             choices=self.n,
-            fingerprint=hashlib.sha256(asked).hexdigest()[:32],
+            fingerprint=_digest(sampling, text, constraint, self.n, self.seed),
             clip=max_tokens is None,
-            fields=FieldNames(source_field, join(path, length_field)),
+            constraint=constraint,
+            fields=FieldNames(length=join(path, length_field), constraint=constraint_field),
+        )
+        return Recipe(blank, self.seed)
+
+    def _sampling(self, config: Config, max_tokens: int, path: str) -> Sampling:
+        model, usual = config.model, config.gateway.sampling_defaults
+        check_token_ids(self.stop_token_ids, model, join(path, "stop_token_ids"))
+        ends = () if self.ignore_eos else model.end_token_ids
+        greedy = Sampling(
+            max_tokens,
+            stop_token_ids=tuple(sorted({*self.stop_token_ids, *ends})),
+            min_tokens=self.min_tokens or self.min_new_tokens,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=_or(self.repetition_penalty, usual.repetition_penalty),
+            logit_bias=_biases(self.logit_bias, model, join(path, "logit_bias")),
+        )
+        temperature = _or(self.temperature, usual.temperature)
+        top_k, top_p = _or(self.top_k, usual.top_k), _or(self.top_p, usual.top_p)
+        if top_k == 1 or min(temperature, top_p) < GREEDY_BELOW:
+            return greedy
+        top_k, min_p = min(max(top_k, 0), model.vocab_size), _or(self.min_p, usual.min_p)
+        return replace(greedy, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+
+    def _constraint(
+        self, format_field: str, output_format: OutputFormat | None, path: str
+    ) -> tuple[str, Constraint | None]:
+        schema_field = join(path, "json_schema")
+        return constraints.only_one(
+            {
+                format_field: output_format.constraint(format_field) if output_format else None,
+                schema_field: constraints.of_schema(self.json_schema, schema_field),
+                join(path, "regex"): Constraint("regex", self.regex),
+                join(path, "ebnf"): Constraint("ebnf", self.ebnf),
+            }
         )
 
-    def _sampling(self, model: ModelSpec, max_tokens: int) -> Sampling:
-        ends = () if self.ignore_eos else model.end_token_ids
-        stop_token_ids = tuple(sorted({*self.stop_token_ids, *ends}))
-        if self.top_k == 1 or min(self.temperature, self.top_p) < GREEDY_BELOW:
-            return Sampling(max_tokens, stop_token_ids=stop_token_ids)
-        return Sampling(
-            max_tokens,
-            temperature=self.temperature,
-            top_k=min(max(self.top_k, 0), model.vocab_size),
-            top_p=self.top_p,
-            min_p=self.min_p,
-            stop_token_ids=stop_token_ids,
-        )
+
+class Body(Settings, kw_only=True):
+    """A body that has its settings at the top level, as all but `/generate`'s do."""
+
+    model: str = ""
+    rid: Name = ""
+    priority: Priority = 0
+    stream: bool = False
 
 
 def check_token_ids(ids: Sequence[int], model: ModelSpec, field: str) -> None:
     if ids and not 0 <= min(ids) <= max(ids) < model.vocab_size:
         raise HttpError.invalid(field, f"token ids must be from 0 to {model.vocab_size - 1}")
+
+
+def scoring_of(
+    model: ModelSpec, top: int, prompt_from: int | None = None, token_ids: Sequence[int] = ()
+) -> Scoring:
+    return Scoring(min(top, model.vocab_size), tuple(token_ids), prompt_from)
 
 
 def split_prompts(
@@ -138,3 +240,20 @@ def split_prompts(
 def _packed(ids: list[int], model: ModelSpec, field: str) -> Packed:
     check_token_ids(ids, model, field)
     return pack(ids)
+
+
+def _biases(given: dict[str, float], model: ModelSpec, field: str) -> tuple[tuple[int, float], ...]:
+    # `int` alone would take signs, spaces, underscores and the digits of other scripts.
+    if not all(key.isascii() and key.isdigit() and len(key) <= 10 for key in given):
+        raise HttpError.invalid(field, f"keys must be token ids from 0 to {model.vocab_size - 1}")
+    biases = {int(key): bias for key, bias in given.items()}
+    check_token_ids(list(biases), model, field)
+    return tuple(sorted((token, bias) for token, bias in biases.items() if bias))
+
+
+def _or(given: T | None, default: T) -> T:
+    return default if given is None else given
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(msgspec.msgpack.encode(parts)).hexdigest()[:32]

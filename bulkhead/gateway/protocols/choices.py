@@ -1,0 +1,107 @@
+"""The reply that OpenAI's two completion routes share: an envelope around a list of choices."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import attrs
+import msgspec
+from msgspec.json import encode
+
+from bulkhead.gateway.bodies import Fields
+from bulkhead.gateway.errors import HttpError
+from bulkhead.gateway.orders import Request
+from bulkhead.gateway.protocols.usage import Usage, timings
+from bulkhead.gateway.replies import DONE, event
+from bulkhead.messages.requests import Output
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+
+
+class Choice(Protocol):
+    """What a route writes into one choice, `logprobs` included."""
+
+    def keep(self, output: Output) -> None: ...
+
+    def whole(self) -> Fields: ...
+
+    def delta(self, output: Output) -> Fields: ...
+
+    def blank(self) -> Fields:
+        """The delta of an output that is only text, with that text empty."""
+
+
+@attrs.define
+class ChoicesFormat:
+    _name: str
+    _model: str
+    _object: str
+    _include_usage: bool
+    _open_choice: Callable[[Request], Choice]
+    _created: int = attrs.field(factory=lambda: int(time.time()))
+    _requests: Sequence[Request] = ()
+    _choices: list[Choice] = attrs.field(factory=list)
+    _around_text: list[tuple[bytes, bytes]] = attrs.field(factory=list)
+    """For each choice, the bytes of an ordinary event before and after its text."""
+
+    def begin(self, requests: list[Request]) -> None:
+        self._requests = requests
+        for request in requests:
+            self._choices.append(choice := self._open_choice(request))
+            # The text is the last string in an event, so nothing else can be taken for it.
+            before, _, after = self._event(request, choice.blank()).rpartition(b'""')
+            self._around_text.append((before, after))
+
+    def keep(self, request: Request, output: Output) -> None:
+        self._choices[request.index].keep(output)
+
+    def whole(self) -> object:
+        pairs = zip(self._requests, self._choices, strict=True)
+        choices = [_framed(request, choice.whole()) for request, choice in pairs]
+        return self._envelope(choices) | self._accounts()
+
+    def event(self, request: Request, output: Output, congested: bool) -> bytes:
+        if output.position and not (
+            output.finish or output.scores or output.reasoning or output.tool_calls
+        ):
+            return encode(output.text).join(self._around_text[request.index])
+        return self._event(request, self._choices[request.index].delta(output))
+
+    def end(self) -> bytes:
+        return event(self._envelope([]) | self._accounts()) + DONE if self._include_usage else DONE
+
+    def fail(self, error: HttpError) -> bytes:
+        return event(error.body) + DONE
+
+    def _event(self, request: Request, content: Fields) -> bytes:
+        return event(self._envelope([_framed(request, content)]))
+
+    def _envelope(self, choices: list[Fields]) -> Fields:
+        return {
+            "id": self._name,
+            "object": self._object,
+            "created": self._created,
+            "model": self._model,
+            "choices": choices,
+            "usage": None,
+        }
+
+    def _accounts(self) -> Fields:
+        used = Usage.of(self._requests)
+        usage = {
+            "prompt_tokens": used.prompt,
+            "completion_tokens": used.output,
+            "total_tokens": used.prompt + used.output,
+            "prompt_tokens_details": {"cached_tokens": used.cached},
+            "completion_tokens_details": {"reasoning_tokens": used.reasoning},
+        }
+        return {"usage": usage, "timings": timings(self._requests)}
+
+
+def _framed(request: Request, content: Fields) -> Fields:
+    choice: Fields = {"index": request.index, **content, "finish_reason": None}
+    if (finish := request.finish) is not None:
+        choice.update(finish_reason=finish.reason, matched_stop=finish.matched)
+    return choice

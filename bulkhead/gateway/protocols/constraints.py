@@ -1,0 +1,63 @@
+"""The fields that ask for structured output, in every dialect. The tokenizer compiles them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Literal, TypeAlias
+
+import msgspec
+
+from bulkhead.gateway.bodies import MAX_DOCUMENT_BYTES, Document, serialize
+from bulkhead.gateway.errors import HttpError
+from bulkhead.gateway.orders import Prompt
+from bulkhead.messages.requests import Constraint
+
+MAX_BATCH_CONSTRAINT_CHARACTERS = 16 * 1024 * 1024
+ANY_OBJECT = Constraint("json_schema", '{"type":"object"}')
+
+GrammarText: TypeAlias = Annotated[str, msgspec.Meta(max_length=MAX_DOCUMENT_BYTES)]
+
+
+class NamedSchema(msgspec.Struct):
+    name: str | None = None
+    description: str | None = None
+    schema: Document | None = None
+    strict: bool | None = None
+
+
+class OutputFormat(NamedSchema):
+    """A schema is always enforced. Chat completions nest it in `json_schema`; others do not."""
+
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: NamedSchema | None = None
+
+    def constraint(self, field: str) -> Constraint | None:
+        schema = (self.json_schema or self).schema
+        if schema is None:
+            if self.type == "json_schema":
+                raise HttpError.invalid(field, "the type `json_schema` needs a `schema`")
+            return ANY_OBJECT if self.type == "json_object" else None
+        if self.type == "text":
+            raise HttpError.invalid(f"{field}.type", "must be `json_schema` if there is a schema")
+        return of_schema(schema, field)
+
+
+def of_schema(schema: str | Document, field: str) -> Constraint:
+    source = schema if isinstance(schema, str) else serialize(schema, field).decode()
+    return Constraint("json_schema", source)
+
+
+def only_one(asked: Mapping[str, Constraint | None]) -> tuple[str, Constraint | None]:
+    """`asked` is by field. Returns the one that has a source, with its field."""
+    given = [(field, each) for field, each in asked.items() if each and each.source]
+    if len(given) > 1:
+        raise HttpError.invalid(given[1][0], f"cannot be combined with `{given[0][0]}`")
+    return given[0] if given else ("", None)
+
+
+def check_batch(prompts: Sequence[Prompt]) -> None:
+    """Each choice carries its own copy to the scheduler, so a small body can make many bytes."""
+    total = 0
+    for prompt in prompts:
+        total += prompt.choices * len(prompt.constraint.source) if prompt.constraint else 0
+        if total > MAX_BATCH_CONSTRAINT_CHARACTERS:
+            reason = f"over all choices, at most {MAX_BATCH_CONSTRAINT_CHARACTERS} characters"
+            raise HttpError.invalid(prompt.fields.constraint, reason)
