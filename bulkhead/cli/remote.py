@@ -10,14 +10,15 @@ import attrs
 import msgspec
 import trio
 
-from bulkhead.cli import values
+from bulkhead.cli import keys, values
 from bulkhead.cli.client import Client
 from bulkhead.cli.flags import DEFAULT_HOST, DEFAULT_PORT
 from bulkhead.cli.options import value
 from bulkhead.messages.base import Role
 from bulkhead.messages.config import StartError
 from bulkhead.messages.faults import Incident
-from bulkhead.messages.lifecycle import ActorStatus, ServerState
+from bulkhead.messages.lifecycle import ActorStatus
+from bulkhead.messages.reports import StatusReport
 
 T = TypeVar("T")
 
@@ -29,34 +30,14 @@ ANSWER_S = 60.0
 ADDRESS = [
     value("--url URL", str, None, f"The server. Default: http://{DEFAULT_HOST}:{DEFAULT_PORT}."),
     value("--port PORT", values.port, None, f"Short for --url http://{DEFAULT_HOST}:PORT."),
+    value("--api-key KEY", str, None, "The server's. Default: $BULKHEAD_API_KEY."),
+    value("--admin-api-key KEY", str, None,
+          "Used instead, if given; a drill needs it. Default: $BULKHEAD_ADMIN_API_KEY."),
 ]
 # fmt: on
 
 
-class Requests(msgspec.Struct, frozen=True):
-    running: int
-    waiting: int
-
-
-class Pages(msgspec.Struct, frozen=True):
-    total: int
-    free: int
-    cached: int
-    in_use: int
-
-
-class Status(msgspec.Struct, frozen=True):
-    """The body of `/status`."""
-
-    state: ServerState
-    actors: list[ActorStatus]
-    requests: Requests
-    pages: Pages
-    degraded: list[str]
-    standbys: int
-    fault_injection: bool
-    control: str
-
+class Status(StatusReport, frozen=True):
     def of(self, role: Role) -> list[ActorStatus]:
         return [actor for actor in self.actors if actor.role is role]
 
@@ -89,7 +70,8 @@ class Remote:
         if flags.url is not None and flags.port is not None:
             raise StartError("--url and --port both name the server; leave one out")
         port = DEFAULT_PORT if flags.port is None else flags.port
-        return cls(Client.at(flags.url or f"http://{DEFAULT_HOST}:{port}", silence_s=silence_s))
+        key = keys.admin_key(flags) or keys.api_key(flags)
+        return cls(Client.at(flags.url or f"http://{DEFAULT_HOST}:{port}", key, silence_s))
 
     async def status(self) -> Status:
         return await self._get("/status", Status)

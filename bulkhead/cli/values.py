@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from argparse import ArgumentTypeError
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -39,3 +40,11 @@ def json_object(text: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ArgumentTypeError(f"expected a JSON object, not {text!r}")
     return value
+
+
+def origin(text: str) -> str:
+    """In the one spelling that browsers send."""
+    spelled = re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", text.lower().rstrip("/"))
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+", spelled):
+        raise ArgumentTypeError(f"expected * or an origin, as in https://example.com, not {text!r}")
+    return spelled

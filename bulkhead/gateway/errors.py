@@ -2,13 +2,27 @@
 
 from collections.abc import Sequence
 from http import HTTPStatus
-from typing import Self
+from typing import Literal, Self
+
+import msgspec
 
 from bulkhead.gateway.orders import Cause, Failure
 
 RETRY_AFTER_S = 1
 
 _STATUSES = {Cause.INVALID: 400, Cause.NAME_IN_USE: 409, Cause.FAULT: 500, Cause.UNAVAILABLE: 503}
+
+
+class ErrorDetail(msgspec.Struct, kw_only=True):
+    message: str
+    type: Literal["invalid_request_error", "server_error"]
+    param: str | None
+    code: int
+    retryable: bool
+
+
+class ErrorBody(msgspec.Struct):
+    error: ErrorDetail
 
 
 class HttpError(Exception):
@@ -40,14 +54,13 @@ class HttpError(Exception):
         return cls(500, "internal error; the server's log has the details")
 
     @property
-    def body(self) -> object:
-        return {
-            "error": {
-                # The text can quote the client, and JSON cannot carry half a surrogate pair.
-                "message": str(self).encode(errors="replace").decode(),
-                "type": "server_error" if self.status >= 500 else "invalid_request_error",
-                "param": self.field and self.field.encode(errors="replace").decode(),
-                "code": self.status,
-                "retryable": self.retryable,
-            }
-        }
+    def body(self) -> ErrorBody:
+        detail = ErrorDetail(
+            # The text can quote the client, and JSON cannot carry half a surrogate pair.
+            message=str(self).encode(errors="replace").decode(),
+            type="server_error" if self.status >= 500 else "invalid_request_error",
+            param=self.field and self.field.encode(errors="replace").decode(),
+            code=self.status,
+            retryable=self.retryable,
+        )
+        return ErrorBody(detail)

@@ -1,9 +1,15 @@
 """One HTTP request and its reply. h11 parses; the limits and the time-outs are ours."""
 
-from collections.abc import Sequence
+import contextlib
+import math
+import re
+import uuid
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from http import HTTPStatus
-from urllib.parse import unquote
+from typing import TypeAlias, TypeVar
+from urllib.parse import parse_qsl, unquote
 
+import attrs
 import h11
 import msgspec
 import trio
@@ -11,8 +17,17 @@ import trio
 from bulkhead.gateway.errors import HttpError
 from bulkhead.gateway.wire import Wire
 
+T = TypeVar("T")
+
+Headers: TypeAlias = Sequence[tuple[str, str]]
+
 MAX_HEAD_BYTES = 64 * 1024
 MAX_BODY_BYTES = 16 * 1024 * 1024
+MAX_HELD_BYTES = 1024 * 1024 * 1024
+SMALL_BODY_BYTES = 16 * 1024
+"""Never refused for lack of memory, so that large bodies cannot lock everyone out."""
+
+MAX_PIPELINED_BYTES = 64 * 1024
 HEAD_TIMEOUT_S = 75.0
 """Also how long a connection may idle: longer than the 60 s of common proxies, so that they close
 first and never send a request into a closing connection."""
@@ -21,85 +36,141 @@ BODY_TIMEOUT_S = 120.0
 LAST_CALL_S = 0.5
 """How long a connection that is to be closed still waits for a request that may be on its way."""
 
+_REQUEST_ID = re.compile(rb"[!-~]{1,128}")
+
+
+@attrs.define
+class Hold:
+    """The bodies of all open exchanges. One counts until its reply ends, as its prompt lives on."""
+
+    held_bytes: int = 0
+
 
 class Exchange:
     """Any task may write the reply, and writing never waits."""
 
-    def __init__(self, wire: Wire, parser: h11.Connection) -> None:
+    def __init__(self, wire: Wire, parser: h11.Connection, hold: Hold) -> None:
         self.method = ""
         self.path = ""
         self.headers: dict[bytes, bytes] = {}
         """By lower-case name."""
+        self.given_id = ""
+        """The client's `X-Request-Id`, if that is fit for headers and logs."""
+        self.request_id = uuid.uuid4().hex
         self.body = bytearray()
-        self.begun = False
+        self.reply_headers: list[tuple[str, str]] = []
+        """Sent with whatever the reply turns out to be."""
+        self.status: int | None = None
         self.ended = False
         self._wire = wire
         self._parser = parser
+        self._hold = hold
+        self._query = ""
+        self._body_bytes = 0
         self._chunked = False
         self._last = False
+        self._overrun = False
         self._idling = trio.CancelScope()
+
+    @property
+    def begun(self) -> bool:
+        return self.status is not None
 
     @property
     def congested(self) -> bool:
         return self._wire.congested
+
+    @property
+    def reusable(self) -> bool:
+        """Whether the connection can go on to another exchange."""
+        done = self._parser.our_state is h11.DONE and self._parser.their_state is h11.DONE
+        return done and not self._overrun
+
+    def seconds(self, parameter: str) -> float:
+        """From the query string; 0 if it is not there."""
+        with contextlib.suppress(ValueError):
+            given = dict(parse_qsl(self._query, max_num_fields=64)).get(parameter, "0")
+            if 0 <= (seconds := float(given)) < math.inf:
+                return seconds
+        raise HttpError.invalid(parameter, "must be a finite number of seconds, from 0")
+
+    def header(self, name: bytes) -> str | None:
+        return None if (value := self.headers.get(name)) is None else value.decode("latin-1")
 
     def make_last(self) -> None:
         """Asks the client to send no more on this connection, unless the reply has begun."""
         self._last = True
         self._idling.deadline = trio.current_time() + LAST_CALL_S
 
-    async def read(self) -> bool:
-        """Reads the whole request. False if the client left or idled instead of sending one."""
-        try:
-            if not await self._read_head():
-                return False
-            await self._read_body()
-        except h11.RemoteProtocolError as error:
-            raise HttpError(error.error_status_hint, f"bad HTTP: {str(error)[:200]}") from None
-        except trio.TooSlowError:
-            if not self.method and not self._parser.trailing_data[0]:
-                return False
-            raise HttpError(408, "the request took too long to arrive") from None
-        return True
+    def close(self) -> None:
+        self._hold.held_bytes -= self._body_bytes
+
+    async def read_head(self) -> bool:
+        """False if the client left or idled instead of sending a request."""
+        head = None
+        with _reading():
+            with trio.move_on_after(HEAD_TIMEOUT_S) as patience, self._idling:
+                head = await self._next_event()
+            if patience.cancelled_caught and self._parser.trailing_data[0]:
+                raise trio.TooSlowError
+        if isinstance(head, h11.Request):
+            self._take_head(head)
+        return bool(self.method)
+
+    def _take_head(self, head: h11.Request) -> None:
+        self.method = head.method.decode()
+        path, _, self._query = head.target.decode().partition("?")
+        self.path = unquote(path)
+        self.headers = dict(head.headers)
+        if given := _REQUEST_ID.fullmatch(self.headers.get(b"x-request-id", b"")):
+            self.request_id = self.given_id = given[0].decode()
+        # h11 limits only a head that is still incomplete.
+        size = len(head.target) + sum(len(name) + len(value) for name, value in head.headers)
+        if size > MAX_HEAD_BYTES:
+            raise HttpError(431, f"the headers are larger than {MAX_HEAD_BYTES} bytes")
+        if b"transfer-encoding" in self.headers:
+            if b"content-length" in self.headers:
+                raise HttpError(400, "bad HTTP: both Content-Length and Transfer-Encoding")
+        elif not self._announced_bytes:
+            self._parser.next_event()  # its end, so that a refusal need not cost the connection
+
+    @property
+    def _announced_bytes(self) -> int:
+        return int(self.headers.get(b"content-length", 0))
+
+    async def read_body(self) -> None:
+        if self._parser.their_state is not h11.SEND_BODY:
+            return
+        self._check_room(self._announced_bytes)
+        if self._parser.they_are_waiting_for_100_continue:
+            go_on = h11.InformationalResponse(status_code=100, headers=[], reason="Continue")
+            self._wire.write(self._parser.send(go_on))
+        with _reading(), trio.fail_after(BODY_TIMEOUT_S):
+            while isinstance(event := await self._next_event(), h11.Data):
+                # Only bytes that have come are held: announcing them costs a client nothing.
+                self._check_room(len(event.data))
+                self._body_bytes += len(event.data)
+                self._hold.held_bytes += len(event.data)
+                self.body += event.data
+
+    def _check_room(self, more_bytes: int) -> None:
+        if (size := self._body_bytes + more_bytes) > MAX_BODY_BYTES:
+            raise HttpError(413, f"the body is larger than {MAX_BODY_BYTES} bytes")
+        if size > SMALL_BODY_BYTES and self._hold.held_bytes + more_bytes > MAX_HELD_BYTES:
+            raise HttpError(503, f"open requests already hold {MAX_HELD_BYTES} bytes of bodies")
 
     async def _next_event(self) -> object:
         while (event := self._parser.next_event()) is h11.NEED_DATA:
             self._parser.receive_data(await self._wire.read())
         return event
 
-    async def _read_head(self) -> bool:
-        head = None
-        with trio.fail_after(HEAD_TIMEOUT_S), self._idling:
-            head = await self._next_event()
-        if not isinstance(head, h11.Request):
-            return False
-        self.method = head.method.decode()
-        self.path = unquote(head.target.partition(b"?")[0].decode())
-        self.headers = dict(head.headers)
-        # h11 limits only a head that is still incomplete.
-        size = len(head.target) + sum(len(name) + len(value) for name, value in head.headers)
-        if size > MAX_HEAD_BYTES:
-            raise HttpError(431, f"the headers are larger than {MAX_HEAD_BYTES} bytes")
-        if b"content-length" in self.headers and b"transfer-encoding" in self.headers:
-            raise HttpError(400, "bad HTTP: both Content-Length and Transfer-Encoding")
-        return True
-
-    async def _read_body(self) -> None:
-        _check_body_size(int(self.headers.get(b"content-length", 0)))
-        if self._parser.they_are_waiting_for_100_continue:
-            go_on = h11.InformationalResponse(status_code=100, headers=[], reason="Continue")
-            self._wire.write(self._parser.send(go_on))
-        with trio.fail_after(BODY_TIMEOUT_S):
-            while isinstance(event := await self._next_event(), h11.Data):
-                self.body += event.data
-                _check_body_size(len(self.body))
-
-    def respond(
-        self, content: object, status: int = 200, headers: Sequence[tuple[str, str]] = ()
-    ) -> None:
+    def respond(self, content: object, status: int = 200, headers: Headers = ()) -> None:
         """A whole reply, in JSON; or an empty one, if `content` is None."""
         body = b"" if content is None else msgspec.json.encode(content)
-        described = [("Content-Type", "application/json")] if body else []
+        self.respond_as("application/json", body, status, headers)
+
+    def respond_as(self, media: str, body: bytes, status: int = 200, headers: Headers = ()) -> None:
+        described = [("Content-Type", media)] if body else []
         data = self._head(status, [*described, ("Content-Length", str(len(body))), *headers])
         if self.method != "HEAD":
             data += self._parser.send(h11.Data(body))
@@ -129,10 +200,10 @@ class Exchange:
         self._end(self._parser.send(h11.Data(data)))
 
     def _head(self, status: int, headers: list[tuple[str, str]]) -> bytes:
-        self.begun = True
-        reason = HTTPStatus(status).phrase
-        if self._last:
-            headers = [*headers, ("Connection", "close")]
+        self.status, reason = status, HTTPStatus(status).phrase
+        headers = [*headers, ("X-Request-Id", self.request_id), *self.reply_headers]
+        if self._last or self._overrun:
+            headers.append(("Connection", "close"))
         return self._parser.send(h11.Response(status_code=status, headers=headers, reason=reason))
 
     def _end(self, data: bytes) -> None:
@@ -143,24 +214,42 @@ class Exchange:
     async def written(self) -> None:
         """Waits until the kernel has the whole reply. Is cancelled if the client leaves first."""
         if not self.ended:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._watch)
-                await self._wire.flush()
-                while not self.ended:
-                    await self._wire.sleep()
-                    await self._wire.flush()
-                nursery.cancel_scope.cancel()
+            await self.unless_abandoned(self._write_to_end)
         await self._wire.flush()
+
+    async def _write_to_end(self) -> None:
+        await self._wire.flush()
+        while not self.ended:
+            await self._wire.sleep()
+            await self._wire.flush()
+
+    async def unless_abandoned(self, wait: Callable[[], Awaitable[T]]) -> T:
+        """Is cancelled if the client leaves first. `wait` must not raise."""
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._watch)
+            result = await wait()
+            nursery.cancel_scope.cancel()
+        return result
 
     async def _watch(self) -> None:
         """Only a read shows that the client has gone. What it reads is a pipelined request."""
         pipelined = len(self._parser.trailing_data[0])
-        while pipelined <= MAX_HEAD_BYTES + MAX_BODY_BYTES and (data := await self._wire.read()):
-            self._parser.receive_data(data)
+        while data := await self._wire.read():
             pipelined += len(data)
+            # A client that pipelines must be ready to send again what a close left unanswered.
+            self._overrun |= pipelined > MAX_PIPELINED_BYTES
+            if not self._overrun:
+                self._parser.receive_data(data)
         self._wire.drop()
 
 
-def _check_body_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise HttpError(413, f"the body is larger than {MAX_BODY_BYTES} bytes")
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except h11.RemoteProtocolError as error:
+        # h11 quotes the line at fault after a colon, and that line may hold a key.
+        flaw = str(error).partition(":")[0][:200]
+        raise HttpError(error.error_status_hint, f"bad HTTP: {flaw}") from None
+    except trio.TooSlowError:
+        raise HttpError(408, "the request took too long to arrive") from None

@@ -13,14 +13,18 @@ import h11
 import trio
 
 from bulkhead.gateway.errors import HttpError
-from bulkhead.gateway.exchange import MAX_HEAD_BYTES, Exchange
+from bulkhead.gateway.exchange import MAX_HEAD_BYTES, Exchange, Hold
 from bulkhead.gateway.wire import Wire
 
 logger = logging.getLogger(__name__)
 
 Handler: TypeAlias = Callable[[Exchange], Awaitable[None]]
+"""Is given an exchange whose head has been read, and no more."""
 
 MAX_CONNECTIONS = 16_384
+MAX_TURNED_AWAY = 64
+"""Connections past the limit that are being told so at one time."""
+
 SPARE_DESCRIPTORS = 128
 """Kept from clients, so that the mailbox can always reach a peer's replacement."""
 
@@ -34,6 +38,7 @@ class Door:
 
     accepting: trio.CancelScope = attrs.field(factory=trio.CancelScope)
     _inside: set[Exchange] = attrs.field(factory=set)
+    _hold: Hold = attrs.field(factory=Hold)
 
     def close(self) -> None:
         self.accepting.cancel()
@@ -41,7 +46,8 @@ class Door:
             exchange.make_last()
 
     @contextlib.contextmanager
-    def admit(self, exchange: Exchange) -> Iterator[Exchange]:
+    def admit(self, wire: Wire, parser: h11.Connection) -> Iterator[Exchange]:
+        exchange = Exchange(wire, parser, self._hold)
         if self.accepting.cancel_called:
             exchange.make_last()
         self._inside.add(exchange)
@@ -49,38 +55,45 @@ class Door:
             yield exchange
         finally:
             self._inside.remove(exchange)
+            exchange.close()
 
 
 async def serve(listener: socket.socket, handler: Handler, door: Door) -> None:
     """Returns when the door is closed and the last client has left.
 
-    Connections wait in the listener's backlog from its closing on, and past the limit.
+    From its closing on, connections wait in the listener's backlog.
     """
     listener.setblocking(False)
-    vacancies = trio.Semaphore(_claim_descriptors())
+    descriptors = trio.Semaphore((limit := _claim_descriptors()) + MAX_TURNED_AWAY)
+    served: set[socket.socket] = set()
 
     async def attend(sock: socket.socket) -> None:
         try:
             with sock:
-                await converse(sock, handler, door)
+                await (converse(sock, handler, door) if sock in served else turn_away(sock, door))
         except Exception:
             logger.exception("a connection failed")
         finally:
-            vacancies.release()
+            served.discard(sock)
+            descriptors.release()
 
     async with trio.open_nursery() as nursery:
         with door.accepting:
             while True:
-                await vacancies.acquire()
-                nursery.start_soon(attend, await _accept(listener))
+                await descriptors.acquire()
+                sock = await _accept(listener)
+                if len(served) < limit:
+                    served.add(sock)
+                nursery.start_soon(attend, sock)
 
 
 def _claim_descriptors() -> int:
     """How many connections there are descriptors for, once the usual soft 1024 is raised."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    allowed = max(soft, min(hard, MAX_CONNECTIONS + SPARE_DESCRIPTORS))
+    others = SPARE_DESCRIPTORS + MAX_TURNED_AWAY
+    allowed = max(soft, min(hard, MAX_CONNECTIONS + others))
     resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
-    return max(1, min(MAX_CONNECTIONS, allowed - SPARE_DESCRIPTORS))
+    return max(1, min(MAX_CONNECTIONS, allowed - others))
 
 
 async def _accept(listener: socket.socket) -> socket.socket:
@@ -99,24 +112,37 @@ async def _accept(listener: socket.socket) -> socket.socket:
 async def converse(sock: socket.socket, handler: Handler, door: Door) -> None:
     with contextlib.suppress(OSError):  # it may have been reset already
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    wire = Wire(sock)
-    parser = h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_HEAD_BYTES)
+    wire, parser = Wire(sock), _parser()
     with wire.scope:
         while True:
-            with door.admit(Exchange(wire, parser)) as exchange:
+            with door.admit(wire, parser) as exchange:
                 if not await _answer(exchange, handler):
                     return
-            if parser.our_state is not h11.DONE or parser.their_state is not h11.DONE:
+            if not exchange.reusable:
                 await wire.linger()
                 return
             parser.start_next_cycle()
             await trio.lowlevel.checkpoint()  # pipelined requests must not starve the streams
 
 
+async def turn_away(sock: socket.socket, door: Door) -> None:
+    wire = Wire(sock)
+    with wire.scope, door.admit(wire, _parser()) as exchange:
+        exchange.make_last()
+        with contextlib.suppress(HttpError):
+            await exchange.read_head()  # for its id, and only for a moment
+        exchange.refuse(HttpError(503, "the server has all the connections it can hold"))
+        await wire.linger()
+
+
+def _parser() -> h11.Connection:
+    return h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_HEAD_BYTES)
+
+
 async def _answer(exchange: Exchange, handler: Handler) -> bool:
     """Whether there was a request."""
     try:
-        if not await exchange.read():
+        if not await exchange.read_head():
             return False
         await handler(exchange)
     except HttpError as error:

@@ -1,6 +1,7 @@
 """A real gateway on a loopback socket, with the test playing its peers and its clients."""
 
 import json
+import re
 import socket
 from contextlib import AsyncExitStack, asynccontextmanager
 
@@ -15,6 +16,7 @@ from bulkhead.messages.requests import Decoded, Encode, Encoded, Finish, Generat
 from bulkhead.testing import Peer, Stage, make_config, run_actor
 
 CHAT, COMPLETIONS, GENERATE = "/v1/chat/completions", "/v1/completions", "/generate"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 HELLO = [{"role": "user", "content": "hello"}]
 LENGTH = Finish("length")
 
@@ -41,6 +43,15 @@ class Answer:
         assert all(event.startswith(b"data: ") and b"\n" not in event for event in events)
         return [json.loads(event.removeprefix(b"data: ")) for event in events]
 
+    @property
+    def named_events(self):
+        """Of a stream whose events have an `event:` line, which must repeat their type."""
+        pairs = re.findall(rb"event: (.*)\ndata: (.*)\n\n", self.body)
+        assert b"".join(b"event: %b\ndata: %b\n\n" % pair for pair in pairs) == self.body
+        events = [json.loads(data) for _, data in pairs]
+        assert [event["type"] for event in events] == [name.decode() for name, _ in pairs]
+        return events
+
 
 class Caller:
     """A client that sends and reads in separate steps, so that a test can act between them."""
@@ -53,7 +64,7 @@ class Caller:
 
     async def send(self, method, path, body=b"", headers=()):
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
-        headers = [("Host", "test"), ("Content-Length", str(len(data))), *headers]
+        headers = [*{"Host": "test", "Content-Length": str(len(data)), **dict(headers)}.items()]
         request = h11.Request(method=method, target=path, headers=headers)
         events = [request, h11.Data(data), h11.EndOfMessage()]
         await self.stream.send_all(b"".join(map(self._parser.send, events)))

@@ -1,16 +1,17 @@
 """The server beneath the routes: framing, limits, time-outs and slow readers."""
 
 import errno
+import re
 import socket
+from functools import partial
 
 import pytest
 import trio
-import trio.testing
 
-from bulkhead.gateway import exchange, server, wire
+from bulkhead.gateway import exchange, intake, server, wire
+from bulkhead.gateway.ops.info import Info
 from bulkhead.gateway.protocols.choices import ChoicesFormat
-from bulkhead.gateway.routes import Routes
-from bulkhead.messages.lifecycle import Drained, Shutdown
+from bulkhead.messages.lifecycle import Drained, ServerStatus, Shutdown
 from bulkhead.messages.requests import Cancel
 from tests.gateway.rig import COMPLETIONS, GENERATE, LENGTH, gateway
 
@@ -96,7 +97,7 @@ async def test_silent_clients_time_out(autojump_clock, sent, waited_s, reply):
     with theirs:
         theirs.sendall(sent)
         with ours:
-            await server.converse(ours, handler=None, door=server.Door())
+            await server.converse(ours, handler=exchange.Exchange.read_body, door=server.Door())
         assert (trio.current_time(), theirs.recv(12)) == (waited_s, reply)
 
 
@@ -125,17 +126,113 @@ async def test_accepting_survives_a_lack_of_descriptors(monkeypatch):
     assert not failures
 
 
-async def test_connections_beyond_the_limit_wait_their_turn(monkeypatch):
+async def test_connections_beyond_the_limit_are_told_so(monkeypatch):
     monkeypatch.setattr(server, "MAX_CONNECTIONS", 1)
-    async with gateway() as rig:
-        first, second = await rig.connect(), await rig.connect()
-        await second.send("GET", "/health")
+    monkeypatch.setattr(exchange, "LAST_CALL_S", 20)
+    async with gateway(state=None) as rig:
+        first = await rig.connect()
         await first.send("GET", "/health")
-        await first.answer()
-        await trio.testing.wait_all_tasks_blocked()
-        assert not second.stream.socket.is_readable()
+        rig.supervisor.send(ServerStatus("ready"))
+        assert (await first.answer()).status == 200
+        for _ in range(2 * server.MAX_TURNED_AWAY):
+            answer = await rig.ask("POST", GENERATE, {"text": BIG}, [("X-Request-Id", "r")])
+            told = [answer.headers[name] for name in ("retry-after", "connection", "x-request-id")]
+            assert (answer.status, told) == (503, ["1", "close", "r"])
         await first.stream.aclose()
-        assert (await second.answer()).status == 200
+        await rig.until("/health", lambda answer: answer.status == 200)
+
+
+async def test_a_silent_client_beyond_the_limit_is_told_too(autojump_clock):
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        await server.turn_away(ours, server.Door())
+        assert theirs.recv(12) == b"HTTP/1.1 503"
+
+
+async def test_open_requests_share_a_cap_on_their_bodies(monkeypatch):
+    monkeypatch.setattr(exchange, "MAX_HELD_BYTES", 150_000)
+    large = {"input_ids": [5], "unknown": BIG}
+    async with gateway() as rig:
+        announcer = (await rig.connect()).stream
+        await announcer.send_all(POST + b"Content-Length: 140000\r\nExpect: 100-continue\r\n\r\n")
+        assert (await announcer.receive_some()).startswith(b"HTTP/1.1 100")
+        holder = await rig.post(GENERATE, large)
+        await rig.submitted()
+
+        refused = await rig.ask("POST", GENERATE, large)
+        assert (refused.status, refused.headers["retry-after"]) == (503, "1")
+        chunked = (await rig.connect()).stream
+        await chunked.send_all(POST + b"Transfer-Encoding: chunked\r\n\r\n186a0\r\n" + BIG.encode())
+        assert (await chunked.receive_some()).startswith(b"HTTP/1.1 503")
+        monkeypatch.setattr(exchange, "MAX_HELD_BYTES", 100_040)
+        await serve_bystander(rig)  # a small body, though there is no room
+
+        await holder.stream.aclose()
+        await rig.tokenizer.expect(Cancel)
+        await rig.post(GENERATE, large)
+        await rig.submitted()
+
+
+@pytest.mark.parametrize("value", [b"5", b"[[[[[[[[]]]]]]]]"])
+async def test_a_body_of_too_many_values_is_not_parsed(value):
+    count = intake.MAX_VALUES // (1 + value.count(b"["))
+    async with gateway() as rig:
+        answer = await rig.ask("POST", GENERATE, b'{"input_ids":[' + (value + b",") * (count + 1))
+    assert answer.status == 413
+
+
+async def test_large_bodies_take_turns_with_a_pause_before_each(autojump_clock):
+    turns, body, times = intake.Intake(), bytearray(2 * intake.LARGE_BYTES), []
+
+    async def parse(body):
+        await turns.await_turn(body)
+        times.append(trio.current_time() / (2 * intake.LARGE_BYTES * intake.PAUSE_S_PER_BYTE))
+
+    async with trio.open_nursery() as nursery:
+        for each in [body, body, body, b"{}"]:
+            nursery.start_soon(parse, each)
+    assert times == pytest.approx([0, 1, 2, 3])
+
+
+async def test_too_much_pipelined_input_is_dropped_and_the_reply_is_the_last():
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        client = trio.SocketStream(trio.socket.from_stdlib_socket(theirs))
+
+        async def answer_after_a_flood(exchange):
+            await exchange.unless_abandoned(partial(client.send_all, LAST_HEALTH * 100_000))
+            await client.send_eof()
+            exchange.respond(None)
+
+        await client.send_all(b"GET / HTTP/1.1\r\nHost: test\r\n\r\n")
+        await server.converse(ours, answer_after_a_flood, server.Door())
+        replies = await client.receive_some()
+        await client.aclose()
+    assert (replies.count(b"HTTP/1.1 200"), b"Connection: close" in replies) == (1, True)
+
+
+async def test_every_reply_has_a_request_id():
+    async with gateway() as rig:
+        for method, path in [("GET", "/health"), ("GET", "/nowhere"), ("POST", GENERATE)]:
+            answer = await rig.ask(method, path, headers=[("X-Request-Id", "trace/1")])
+            assert answer.headers["x-request-id"] == "trace/1"
+        for unfit in ["a b", "x" * 129, b"\xff", b"\x1b[2J", ""]:
+            answer = await rig.ask("GET", "/health", headers=[("X-Request-Id", unfit)])
+            assert re.fullmatch("[0-9a-f]{32}", answer.headers["x-request-id"])
+
+
+async def test_a_request_id_names_the_request_and_may_be_shared():
+    async with gateway() as rig:
+        names = []
+        for fields in ({}, {}, {"rid": "mine"}):
+            caller, body = await rig.connect(), {"prompt": [5], "stream": True, **fields}
+            await caller.send("POST", COMPLETIONS, body, [("X-Request-Id", "t")])
+            rig.produce(submit := await rig.submitted(), "a")
+            await caller.await_events(1)
+            names.append(submit.name)
+        rig.produce(submit, "b", LENGTH, start=1)
+        assert (await caller.answer()).headers["x-request-id"] == "t"
+    assert re.fullmatch("t t-[0-9a-f]{8} mine", " ".join(names))
 
 
 async def test_a_bug_costs_only_its_own_request(monkeypatch):
@@ -143,7 +240,7 @@ async def test_a_bug_costs_only_its_own_request(monkeypatch):
         raise RuntimeError("a bug")
 
     for owner, name in [
-        (Routes, "_model_card"),
+        (Info, "_model_card"),
         *((ChoicesFormat, n) for n in ("whole", "event")),
     ]:
         monkeypatch.setattr(owner, name, broken)

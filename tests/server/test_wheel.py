@@ -5,6 +5,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+from bulkhead.gateway.ops import status_page
 from tests.server import tiny
 
 CHECKOUT = Path(__file__).parents[2]
@@ -20,13 +21,15 @@ def test_a_wheel_serves_from_outside_the_checkout(launch, dummy, tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         packed = {name for name in archive.namelist() if ".dist-info/" not in name}
     sources = {str(path.relative_to(CHECKOUT)) for path in CHECKOUT.glob("bulkhead/**/*.py")}
-    assert packed == {*sources, "bulkhead/py.typed"}
+    page = {str(path.relative_to(CHECKOUT)) for path in status_page.FOLDER.iterdir()}
+    assert packed == {*sources, *page, "bulkhead/py.typed"}
 
     target = tmp_path / "installed"
     python("pip", "install", "--no-deps", "--no-index", "--no-compile", "--target", target, wheel)
     env = {"PYTHONPATH": str(target), "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": ""}
     server = launch(*dummy, "--standby", 0, command=[target / "bin/bulkhead"], env=env)
     assert server.complete(**tiny.request(1, 3))["usage"]["completion_tokens"] == 3
+    assert "<title>Bulkhead</title>" in server.get("/").text
 
     # The checkout is importable too. Bytecode shows which of the two each process ran.
     ran = {path.parents[1].name for path in target.glob("bulkhead/**/__pycache__/actor.*.pyc")}

@@ -1,0 +1,105 @@
+"""The last minutes, second by second, so that a status page opened after a fault still shows it."""
+
+import time
+from collections import deque
+from typing import Self
+
+import attrs
+import msgspec
+import trio
+
+from bulkhead.gateway.ledger import Ledger
+from bulkhead.gateway.ops.meters import Meters
+
+SAMPLE_S = 1.0
+SAMPLES_KEPT = 300
+RECENT_SAMPLES = 10
+"""What the gauges of throughput and cache hits look back on."""
+
+
+class Sample(msgspec.Struct, frozen=True):
+    """One second. `time` is its end, in Unix time, and `first_token_ms` is a mean."""
+
+    time: float
+    output_tokens_per_s: float
+    first_token_ms: float | None
+    mean_gap_ms: float | None
+    longest_gap_ms: float | None
+    running: int
+    waiting: int
+    pool_in_use: float
+    pool_cached: float
+    cache_hit_rate: float | None
+
+
+@attrs.frozen
+class _Ratio:
+    """Two running totals."""
+
+    amount: float
+    per: float
+
+    def since(self, earlier: Self) -> float | None:
+        per = self.per - earlier.per
+        return (self.amount - earlier.amount) / per if per else None
+
+
+@attrs.frozen
+class _Totals:
+    throughput: _Ratio
+    cache_hits: _Ratio
+    first_token_ms: _Ratio
+    gap_ms: _Ratio
+
+    @classmethod
+    def of(cls, meters: Meters) -> Self:
+        return cls(
+            _Ratio(meters.output_tokens, time.monotonic()),
+            _Ratio(meters.cached_tokens, meters.prompt_tokens),
+            _Ratio(1000 * meters.first_token.sum, sum(meters.first_token.counts)),
+            _Ratio(1000 * meters.between_tokens.sum, sum(meters.between_tokens.counts)),
+        )
+
+
+class Activity:
+    def __init__(self, ledger: Ledger, meters: Meters) -> None:
+        self.samples: deque[Sample] = deque(maxlen=SAMPLES_KEPT)
+        self._ledger = ledger
+        self._meters = meters
+        self._recent = deque([_Totals.of(meters)], maxlen=RECENT_SAMPLES)
+
+    @property
+    def waiting(self) -> int:
+        return self._ledger.load.waiting + self._ledger.unsubmitted
+
+    @property
+    def throughput(self) -> float:
+        return _Totals.of(self._meters).throughput.since(self._recent[0].throughput) or 0.0
+
+    @property
+    def cache_hit_rate(self) -> float | None:
+        return _Totals.of(self._meters).cache_hits.since(self._recent[0].cache_hits)
+
+    async def record(self) -> None:
+        while True:
+            await trio.sleep(SAMPLE_S)
+            self._sample()
+
+    def _sample(self) -> None:
+        then, now, load = self._recent[-1], _Totals.of(self._meters), self._ledger.load
+        self.samples.append(
+            Sample(
+                time=time.time(),
+                output_tokens_per_s=now.throughput.since(then.throughput) or 0.0,
+                first_token_ms=now.first_token_ms.since(then.first_token_ms),
+                mean_gap_ms=now.gap_ms.since(then.gap_ms),
+                longest_gap_ms=1000 * self._meters.longest_gap_s or None,
+                running=load.running,
+                waiting=self.waiting,
+                pool_in_use=load.used_pages / (load.total_pages or 1),
+                pool_cached=load.cached_pages / (load.total_pages or 1),
+                cache_hit_rate=self.cache_hit_rate,
+            )
+        )
+        self._recent.append(now)
+        self._meters.longest_gap_s = 0.0

@@ -1,0 +1,86 @@
+"""The routes that change the server."""
+
+from functools import partial
+
+import attrs
+import msgspec
+import trio
+
+from bulkhead.gateway import bodies
+from bulkhead.gateway.errors import HttpError
+from bulkhead.gateway.exchange import Exchange
+from bulkhead.gateway.protocols.settings import Name, check_token_ids
+from bulkhead.gateway.route import TEXT, Access, Route
+from bulkhead.gateway.uplink import Uplink
+from bulkhead.messages.base import Role
+from bulkhead.messages.config import Config
+from bulkhead.messages.faults import Inject, InjectedKind
+
+FLUSH_RETRY_S = 0.05
+
+
+class FaultBody(msgspec.Struct):
+    kind: InjectedKind
+    rank: int = 0
+    token_id: int | None = None
+
+
+class AbortBody(msgspec.Struct):
+    rid: Name = ""
+    abort_all: bool = False
+
+
+@attrs.frozen
+class Controls:
+    _config: Config
+    _uplink: Uplink
+
+    # fmt: off
+    def routes(self) -> list[Route]:
+        return [
+            Route("GET POST /flush_cache", self._flush, "Empty the prefix cache", Access.ADMIN,
+                  reply=str, media=TEXT, query={"timeout": float}),
+            Route("POST /abort_request", self._abort, "End the requests whose ids start with rid",
+                  Access.ADMIN, body=AbortBody),
+            Route("POST /faults", self._inject, "Inject a fault", Access.ADMIN,
+                  body=FaultBody, reply=FaultBody),
+        ]
+    # fmt: on
+
+    async def _flush(self, exchange: Exchange) -> None:
+        deadline = trio.current_time() + exchange.seconds("timeout")
+        if not await exchange.unless_abandoned(partial(self._flush_by, deadline)):
+            self._uplink.check_open()
+            raise HttpError(400, "the cache was not flushed, since requests are running or waiting")
+        exchange.respond_as(TEXT, b"Cache flushed.\n")
+
+    async def _flush_by(self, deadline: float) -> bool:
+        while not self._uplink.ledger.outage:
+            if await self._uplink.flush_cache():
+                return True
+            if trio.current_time() >= deadline:
+                break
+            await trio.sleep(FLUSH_RETRY_S)
+        return False
+
+    async def _abort(self, exchange: Exchange) -> None:
+        body = bodies.convert(bodies.parse(exchange.body), AbortBody, unsupported={})
+        if body.abort_all or body.rid:  # every id starts with the empty one
+            self._uplink.ledger.abort(None if body.abort_all else body.rid)
+            self._uplink.advance()
+        exchange.respond(None)
+
+    async def _inject(self, exchange: Exchange) -> None:
+        if not self._config.gateway.fault_injection:
+            raise HttpError(403, "fault injection is off; start with --enable-fault-injection")
+        fault = bodies.convert(bodies.parse(exchange.body), FaultBody, unsupported={})
+        actors = self._uplink.ledger.status.actors
+        ranks = {0} | {actor.rank or 0 for actor in actors if actor.role is Role.EXECUTOR}
+        if fault.rank not in ranks:
+            raise HttpError.invalid("rank", f"must be one of {sorted(ranks)}")
+        if (fault.kind == "poison") != (fault.token_id is not None):
+            raise HttpError.invalid("token_id", "is required for kind `poison`, and only for that")
+        if fault.token_id is not None:
+            check_token_ids([fault.token_id], self._config.model, "token_id")
+        self._uplink.inject(Inject(fault.kind, fault.rank, fault.token_id))
+        exchange.respond(fault)

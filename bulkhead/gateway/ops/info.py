@@ -1,0 +1,168 @@
+"""What is being served, and how: `/v1/models`, `/model_info` and `/server_info`."""
+
+import time
+
+import attrs
+import msgspec
+
+from bulkhead import __version__
+from bulkhead.gateway.errors import HttpError
+from bulkhead.gateway.exchange import Exchange
+from bulkhead.gateway.ledger import Ledger
+from bulkhead.gateway.ops.activity import Activity
+from bulkhead.gateway.route import Route
+from bulkhead.messages.config import Config
+
+
+class ModelCard(msgspec.Struct, kw_only=True):
+    id: str
+    object: str = "model"
+    created: int
+    owned_by: str = "bulkhead"
+    root: str
+    max_model_len: int
+
+
+class ModelList(msgspec.Struct, kw_only=True):
+    object: str = "list"
+    data: list[ModelCard]
+
+
+class ModelInfo(msgspec.Struct, kw_only=True):
+    model_path: str
+    tokenizer_path: str
+    served_model_name: str
+    model_type: str
+    architectures: list[str]
+    is_generation: bool = True
+    has_image_understanding: bool = False
+    has_audio_understanding: bool = False
+    weight_version: str = "default"
+
+
+class MemoryUsage(msgspec.Struct):
+    token_capacity: int
+
+
+class ReplicaState(msgspec.Struct):
+    last_gen_throughput: float
+    memory_usage: MemoryUsage
+
+
+class ServerInfo(msgspec.Struct, kw_only=True):
+    """Beside these, each resolved flag under its name in snake case. Keys are left out."""
+
+    version: str = __version__
+    status: str
+    max_total_num_tokens: int
+    max_req_input_len: int
+    internal_states: list[ReplicaState]
+
+
+@attrs.frozen
+class Info:
+    _config: Config
+    _ledger: Ledger
+    _activity: Activity
+    _started: int = attrs.field(factory=lambda: int(time.time()))
+
+    # fmt: off
+    def routes(self) -> list[Route]:
+        return [
+            Route("GET /v1/models", self._list_models, "The served model", reply=ModelList),
+            Route("GET /v1/models/{id}", self._show_model, "A model by name", reply=ModelCard),
+            Route("GET /model_info /get_model_info", self._model_info,
+                  "Where the model and its tokenizer come from", reply=ModelInfo),
+            Route("GET /server_info /get_server_info", self._server_info,
+                  "The resolved flags, and the capacity", reply=ServerInfo),
+        ]
+    # fmt: on
+
+    def _check_started(self) -> None:
+        if self._ledger.status.state == "starting":  # clients poll these to learn when to begin
+            raise HttpError(503, "the server is starting")
+
+    def _model_card(self) -> ModelCard:
+        self._check_started()
+        name, capacity = self._config.gateway.model_name, self._ledger.capacity_tokens
+        return ModelCard(id=name, created=self._started, root=name, max_model_len=capacity)
+
+    async def _list_models(self, exchange: Exchange) -> None:
+        exchange.respond(ModelList(data=[self._model_card()]))
+
+    async def _show_model(self, exchange: Exchange) -> None:
+        card, name = self._model_card(), exchange.path.removeprefix("/v1/models/")
+        if name != card.id:
+            raise HttpError(404, f"no such model: {name[:200]}", "model")
+        exchange.respond(card)
+
+    async def _model_info(self, exchange: Exchange) -> None:
+        self._check_started()
+        gateway, architecture = self._config.gateway, self._config.model.architecture
+        info = ModelInfo(
+            model_path=gateway.model_path,
+            tokenizer_path=gateway.tokenizer_path,
+            served_model_name=gateway.model_name,
+            model_type=architecture.removesuffix("ForCausalLM").lower(),
+            architectures=[architecture],
+        )
+        exchange.respond(info)
+
+    async def _server_info(self, exchange: Exchange) -> None:
+        self._check_started()
+        status = self._ledger.status
+        info = ServerInfo(
+            status=status.state,
+            max_total_num_tokens=status.pool_tokens,
+            max_req_input_len=self._ledger.capacity_tokens - 1,
+            internal_states=[
+                ReplicaState(self._activity.throughput, MemoryUsage(status.pool_tokens))
+            ],
+        )
+        exchange.respond(_flags(self._config) | msgspec.structs.asdict(info))
+
+
+def _flags(config: Config) -> dict[str, object]:
+    """Named one by one, so that nothing is published by being added to the configuration."""
+    gateway, limits, executor = config.gateway, config.limits, config.executor
+    scheduler, supervisor = config.scheduler, config.supervisor
+    return {
+        "model_path": gateway.model_path,
+        "tokenizer_path": gateway.tokenizer_path,
+        "served_model_name": gateway.model_name,
+        "dtype": executor.dtype,
+        "load_format": "dummy" if executor.dummy_weights else "safetensors",
+        "context_length": limits.context_tokens,
+        "host": gateway.host,
+        "port": gateway.port,
+        "allowed_origins": gateway.allowed_origins,
+        "log_requests": gateway.log_requests,
+        "enable_metrics": True,
+        "device": executor.device,
+        "base_gpu_id": executor.gpu_id,
+        "tp_size": 1,
+        "pp_size": 1,
+        "dp_size": 1,
+        "mem_fraction_static": executor.memory_fraction,
+        "max_total_tokens": executor.max_total_tokens,
+        "attention_backend": executor.attention_backend,
+        "cuda_graph_max_bs": executor.graph_rows,
+        "disable_cuda_graph": not executor.graph_rows,
+        "max_running_requests": limits.rows,
+        "max_queued_requests": gateway.max_queued_requests,
+        "queue_timeout": scheduler.queue_timeout_s,
+        "chunked_prefill_size": limits.prefill_tokens,
+        "page_size": limits.page_size,
+        "schedule_policy": scheduler.policy,
+        "disable_radix_cache": not scheduler.prefix_cache,
+        "steps_in_flight": limits.steps_in_flight,
+        "disable_overlap_schedule": limits.steps_in_flight == 1,
+        "standby": supervisor.standbys,
+        "max_restarts": supervisor.max_restarts,
+        "watchdog_timeout": supervisor.watchdog_timeout_s,
+        "drain_timeout": supervisor.drain_timeout_s,
+        "state_dir": supervisor.state_dir,
+        "crash_dump_folder": supervisor.crash_dump_folder,
+        "enable_fault_injection": gateway.fault_injection,
+        "log_level": config.log_level,
+    }

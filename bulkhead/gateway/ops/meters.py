@@ -1,0 +1,96 @@
+"""Running totals of what the ledger sees.
+
+They are plain numbers, which `metrics` reads when it is scraped: prometheus-client's own
+instruments take a lock for each update, and would cost as much as writing the token does.
+"""
+
+from bisect import bisect_left
+from collections import Counter
+
+import attrs
+
+from bulkhead.gateway.orders import Request
+from bulkhead.messages.requests import Load, Output, RequestId
+
+# fmt: off
+GAP_BOUNDS_S = (
+    0.002, 0.004, 0.006, 0.008, 0.01, 0.015, 0.02, 0.03, 0.04, 0.06, 0.08,
+    0.1, 0.2, 0.4, 0.6, 1, 2, 4, 8, 20,
+)
+WAIT_BOUNDS_S = (
+    0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.1, 0.2, 0.4, 0.6,
+    1, 2, 4, 6, 10, 20, 40, 60, 100, 200, 400, 1200,
+)
+# fmt: on
+
+
+@attrs.define
+class Histogram:
+    bounds: tuple[float, ...] = WAIT_BOUNDS_S
+    sum: float = 0.0
+    counts: list[int] = attrs.field()
+    """Of the values up to each bound and above the one before, then of the rest."""
+
+    @counts.default
+    def _zeros(self) -> list[int]:
+        return [0] * (len(self.bounds) + 1)
+
+    def add(self, value: float, times: int = 1) -> None:
+        self.counts[bisect_left(self.bounds, value)] += times
+        self.sum += value * times
+
+
+@attrs.define
+class Meters:
+    """The ledger's `Observer`. A request is one choice, here as there."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    outcomes: Counter[str] = attrs.field(factory=Counter)
+    preemptions: int = 0
+    evicted_pages: int = 0
+    first_token: Histogram = attrs.field(factory=Histogram)
+    between_tokens: Histogram = attrs.field(factory=lambda: Histogram(GAP_BOUNDS_S))
+    end_to_end: Histogram = attrs.field(factory=Histogram)
+    queued: Histogram = attrs.field(factory=Histogram)
+    longest_gap_s: float = 0.0
+    """Since its reader last cleared it."""
+    unmetered: str = ""
+    """The name of the health probe, which is no traffic."""
+    _last_output_at: dict[RequestId, float] = attrs.field(factory=dict)
+
+    def produced(self, request: Request, output: Output, now: float) -> None:
+        count = len(output.tokens)
+        if (last := self._last_output_at.get(request.id)) is None:
+            self._begin(request, count, now)
+        elif count:
+            self._last_output_at[request.id] = now
+            self.output_tokens += count
+            self.between_tokens.add((gap_s := now - last) / count, count)
+            if gap_s > self.longest_gap_s:
+                self.longest_gap_s = gap_s
+
+    def _begin(self, request: Request, count: int, now: float) -> None:
+        if request.prompt.name == self.unmetered or (not count and request.outcome == "aborted"):
+            return
+        self._last_output_at[request.id] = now
+        self.prompt_tokens += request.prompt_tokens
+        self.cached_tokens += request.cached_tokens
+        self.output_tokens += count
+        self.queued.add(request.queued_s)
+        if count:
+            self.first_token.add(now - request.arrived_at)
+
+    def ended(self, request: Request) -> None:
+        if request.prompt.name == self.unmetered:
+            return
+        self._last_output_at.pop(request.id, None)
+        self.outcomes[request.outcome] += 1
+        if request.outcome == "finished" and request.ended_at is not None:
+            self.end_to_end.add(request.ended_at - request.arrived_at)
+
+    def load_changed(self, before: Load, after: Load) -> None:
+        """A new scheduler counts from 0, and so does the ledger's `load` when the old one dies."""
+        self.preemptions += after.preemptions - before.preemptions
+        self.evicted_pages += after.evicted_pages - before.evicted_pages

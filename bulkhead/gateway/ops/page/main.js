@@ -1,0 +1,131 @@
+// Polls the server once a second, and shows what it says.
+
+import { Refusal, forgetKey, get, hasKey, keepKey } from "./api.js";
+import { Chart } from "./chart.js";
+import { amount, byId, counted, duration, html, percent } from "./dom.js";
+import { showIncidents } from "./incidents.js";
+import { offerTrial } from "./trial.js";
+
+const POLL_MS = 1000;
+const SPANS_S = [60, 120, 300]; // the charts widen as the history grows
+const TONES = { ready: "good", starting: "wary", recovering: "wary", draining: "wary" };
+
+const charts = [
+  {
+    title: "Output tokens/s",
+    series: { generated: (s) => s.output_tokens_per_s },
+    format: amount,
+    leastTop: 10,
+  },
+  {
+    title: "Token gap",
+    series: { mean: (s) => s.mean_gap_ms, max: (s) => s.longest_gap_ms },
+    format: duration,
+    leastTop: 10,
+  },
+  {
+    title: "Time to first token",
+    series: { mean: (s) => s.first_token_ms },
+    format: duration,
+    leastTop: 10,
+    dots: true,
+  },
+  {
+    title: "Requests",
+    series: { running: (s) => s.running, waiting: (s) => s.waiting },
+    format: amount,
+    leastTop: 4,
+  },
+  {
+    title: "KV pool",
+    series: { "in use": (s) => s.pool_in_use, cached: (s) => s.pool_cached },
+    format: percent,
+    leastTop: 0.02,
+  },
+  {
+    title: "Prefix cache hits",
+    series: { "last 10 s": (s) => s.cache_hit_rate },
+    format: percent,
+    leastTop: 1,
+  },
+].map((options) => new Chart(byId("charts"), options));
+
+const main = document.querySelector("main");
+let samples = [];
+let incidents = [];
+let incidentsVersion = null;
+
+async function refresh() {
+  const since = samples.at(-1)?.time ?? 0;
+  const [status, activity] = await Promise.all([get("status"), get(`activity?since=${since}`)]);
+  if (activity.incidents_version !== incidentsVersion) {
+    incidents = await get("incidents");
+    incidentsVersion = activity.incidents_version;
+    showIncidents(incidents);
+  }
+  const { now } = activity;
+  samples = [...samples, ...activity.samples].filter((s) => s.time > now - SPANS_S.at(-1));
+  const span = SPANS_S.find((each) => now - each < (samples[0]?.time ?? now));
+  const marks = incidents.map((incident) => Date.parse(incident.time) / 1000);
+
+  main.hidden = false;
+  byId("model").textContent = activity.model;
+  byId("openapi").hidden = hasKey(); // a link cannot carry the key
+  byId("actors").replaceChildren(...status.actors.map(actorCard));
+  for (const chart of charts) chart.show({ samples, marks, now, span });
+  const off = status.degraded.join(", ");
+  const notice = off && `Switched off after faults: ${off}. "bulkhead restart executor" undoes it.`;
+  showState(status.state, notice);
+}
+
+function actorCard({ name, state, pid, restarts }) {
+  const history = restarts ? counted(restarts, "restart") : pid && `pid ${pid}`;
+  const card = html(
+    "li",
+    `card ${TONES[state]}`,
+    html("strong", "dot", name),
+    html("p", "faint", [state, history].filter(Boolean).join(" · ")),
+  );
+  card.title = pid ? `pid ${pid}` : "";
+  return card;
+}
+
+function showState(state, notice) {
+  const badge = byId("state");
+  if (badge.textContent !== state) badge.textContent = state; // a screen reader says each change
+  badge.className = `badge ${TONES[state] ?? "bad"}`;
+  Object.assign(byId("notice"), { textContent: notice, hidden: !notice });
+  main.classList.toggle("stale", state === "unreachable");
+  document.title = state === "ready" ? "Bulkhead" : `Bulkhead: ${state}`;
+}
+
+function askForKey() {
+  if (hasKey()) {
+    Object.assign(byId("key-hint"), { textContent: "That key was refused.", className: "bad" });
+  }
+  forgetKey();
+  showState("locked", "");
+  main.hidden = true;
+  byId("unlock").hidden = false;
+  byId("key").focus();
+}
+
+async function poll() {
+  try {
+    await refresh();
+  } catch (error) {
+    if (error instanceof Refusal && error.status === 401) return askForKey();
+    showState("unreachable", `No news from the server: ${error.message}`);
+  }
+  setTimeout(poll, POLL_MS);
+}
+
+byId("unlock").addEventListener("submit", (event) => {
+  event.preventDefault();
+  keepKey(byId("key").value.trim());
+  event.target.reset();
+  event.target.hidden = true;
+  poll();
+});
+offerTrial();
+poll();

@@ -1,0 +1,70 @@
+// The box in which to try a prompt.
+
+import { stream } from "./api.js";
+import { byId, counted, duration } from "./dom.js";
+
+let running = null;
+
+export function offerTrial() {
+  byId("trial").addEventListener("submit", async (event) => {
+    event.preventDefault();
+    if (running) return running.abort();
+    running = new AbortController();
+    byId("send").textContent = "Stop";
+    try {
+      report(await generate(running.signal));
+    } catch (error) {
+      if (running.signal.aborted) report("stopped");
+      else report(error.message, "bad");
+    }
+    running = null;
+    byId("send").textContent = "Send";
+  });
+  byId("prompt").addEventListener("keydown", (event) => {
+    if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) byId("trial").requestSubmit();
+  });
+}
+
+/** Shows the answer as it comes, and returns how it went. */
+async function generate(signal) {
+  const content = byId("prompt").value || byId("prompt").placeholder;
+  const [path, input] =
+    byId("mode").value === "chat"
+      ? ["v1/chat/completions", { messages: [{ role: "user", content }] }]
+      : ["v1/completions", { prompt: content }];
+  const body = {
+    ...input,
+    max_tokens: byId("max-tokens").valueAsNumber,
+    stream: true,
+    stream_options: { include_usage: true },
+  };
+  byId("reasoning").replaceChildren();
+  byId("text").replaceChildren();
+  report("waiting for the first token");
+
+  let [last, first, longest, tokens] = [performance.now(), null, 0, 0];
+  for await (const { choices, usage } of stream(path, body, signal)) {
+    const now = performance.now();
+    if (first === null) first = now - last;
+    else longest = Math.max(longest, now - last);
+    last = now;
+    tokens = usage?.completion_tokens ?? tokens;
+    choices.forEach(append);
+    report("");
+  }
+  const timing = `first after ${duration(first)} · longest gap ${duration(longest)}`;
+  return `${counted(tokens, "token")} · ${timing}`;
+}
+
+function append({ text, delta }) {
+  const box = byId("answer");
+  const following = box.scrollHeight - box.scrollTop - box.clientHeight < 4;
+  if (delta?.reasoning_content) byId("reasoning").append(delta.reasoning_content);
+  byId("text").append(text ?? delta.content ?? "");
+  box.hidden = false;
+  if (following) box.scrollTop = box.scrollHeight;
+}
+
+function report(text, tone = "faint") {
+  Object.assign(byId("outcome"), { textContent: text, className: tone });
+}

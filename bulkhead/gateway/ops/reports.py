@@ -1,0 +1,65 @@
+"""How the server is doing: `/status`, `/incidents` and `/activity`."""
+
+import time
+
+import attrs
+import msgspec
+
+from bulkhead.gateway.exchange import Exchange
+from bulkhead.gateway.ledger import Ledger
+from bulkhead.gateway.ops.activity import Activity, Sample
+from bulkhead.gateway.ops.incidents import Incidents
+from bulkhead.gateway.route import Route
+from bulkhead.messages.faults import Incident
+from bulkhead.messages.lifecycle import Launch
+from bulkhead.messages.reports import Pages, Requests, StatusReport
+
+
+class ActivityReport(msgspec.Struct):
+    model: str
+    now: float
+    samples: list[Sample]
+    incidents_version: str
+
+
+@attrs.frozen
+class Reports:
+    _launch: Launch
+    _ledger: Ledger
+    _activity: Activity
+    _incidents: Incidents
+
+    # fmt: off
+    def routes(self) -> list[Route]:
+        return [
+            Route("GET /status", self._status, "State, actors, requests and pages",
+                  reply=StatusReport),
+            Route("GET /incidents", self._list_incidents, "The latest faults, oldest first",
+                  reply=list[Incident]),
+            Route("GET /activity", self._list_samples, "What the status page draws",
+                  reply=ActivityReport, query={"since": float}),
+        ]
+    # fmt: on
+
+    async def _status(self, exchange: Exchange) -> None:
+        config, status, load = self._launch.config, self._ledger.status, self._ledger.load
+        report = StatusReport(
+            state=status.state,
+            actors=status.actors,
+            requests=Requests(load.running, self._activity.waiting),
+            pages=Pages(load.total_pages, load.free_pages, load.cached_pages, load.used_pages),
+            degraded=list(status.degraded),
+            standbys=config.supervisor.standbys,
+            fault_injection=config.gateway.fault_injection,
+            control=self._launch.directory,
+        )
+        exchange.respond(report)
+
+    async def _list_incidents(self, exchange: Exchange) -> None:
+        exchange.respond(list(self._incidents.kept.values()))
+
+    async def _list_samples(self, exchange: Exchange) -> None:
+        since = exchange.seconds("since")
+        samples = [sample for sample in self._activity.samples if sample.time > since]
+        model = self._launch.config.gateway.model_name
+        exchange.respond(ActivityReport(model, time.time(), samples, self._incidents.version))

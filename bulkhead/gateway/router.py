@@ -1,0 +1,70 @@
+"""What every request goes through on its way to a route's handler."""
+
+from collections.abc import Iterable
+
+import trio
+
+from bulkhead.gateway.errors import HttpError
+from bulkhead.gateway.exchange import Exchange
+from bulkhead.gateway.guard import Guard
+from bulkhead.gateway.intake import Intake
+from bulkhead.gateway.ops.journal import Journal
+from bulkhead.gateway.route import Access, Route
+
+
+class Router:
+    def __init__(self, routes: Iterable[Route], guard: Guard, journal: Journal) -> None:
+        self._guard = guard
+        self._journal = journal
+        self._intake = Intake()
+        self._exact: dict[str, Route] = {}
+        self._prefixed: dict[str, Route] = {}
+        for route in routes:
+            for path in route.paths:
+                prefix, parameter, _ = path.partition("{")
+                (self._prefixed if parameter else self._exact)[prefix] = route
+        self._open_calls = 0
+        self._awaiting_quiet = trio.lowlevel.ParkingLot()
+
+    async def handle(self, exchange: Exchange) -> None:
+        self._guard.share(exchange)
+        if exchange.method == "OPTIONS" and b"access-control-request-method" in exchange.headers:
+            self._guard.answer_preflight(exchange)
+        elif (route := self._find(exchange.path)) is None:
+            self._guard.check(exchange, Access.CLIENT)
+            raise HttpError(404, f"no such route: {exchange.path[:200]}")
+        elif "POST" in route.methods:
+            await self._call(route, exchange)
+        else:  # only reads, which probes and status pages do all day
+            await self._receive(route, exchange)
+            await route.handler(exchange)
+
+    async def quiet(self) -> None:
+        """Waits until no call has a reply left to write."""
+        if self._open_calls:
+            await self._awaiting_quiet.park()
+
+    def _find(self, path: str) -> Route | None:
+        under = (route for prefix, route in self._prefixed.items() if path.startswith(prefix))
+        return self._exact.get(path) or next(under, None)
+
+    async def _receive(self, route: Route, exchange: Exchange) -> None:
+        self._guard.check(exchange, route.access)
+        allowed = ["GET", "HEAD"] if route.methods == ["GET"] else route.methods
+        if exchange.method not in allowed:
+            problem = f"{exchange.path[:200]} takes {' or '.join(route.methods)}"
+            raise HttpError(405, problem, headers=[("Allow", ", ".join(allowed))])
+        await exchange.read_body()
+
+    async def _call(self, route: Route, exchange: Exchange) -> None:
+        with self._journal.recording(exchange):
+            await self._receive(route, exchange)
+            self._open_calls += 1
+            try:
+                await self._intake.await_turn(exchange.body)
+                await route.handler(exchange)
+                await exchange.written()
+            finally:
+                self._open_calls -= 1
+                if not self._open_calls:
+                    self._awaiting_quiet.unpark_all()

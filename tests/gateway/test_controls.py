@@ -1,0 +1,192 @@
+"""`/flush_cache`, `/abort_request`, the probes, and what the server says of itself."""
+
+import jsonschema
+import pytest
+
+from bulkhead.gateway import actor
+from bulkhead.gateway.ops import probes
+from bulkhead.gateway.router import Router
+from bulkhead.gateway.routes import DIALECTS
+from bulkhead.messages.base import Role
+from bulkhead.messages.config import key_digest
+from bulkhead.messages.faults import FaultKind, Incident
+from bulkhead.messages.lifecycle import ActorStatus, IncidentsChanged
+from bulkhead.messages.requests import CacheFlushed, Cancel, FlushCache, Generate, Load
+from tests.gateway.rig import GENERATE, LENGTH, gateway
+
+
+async def answer_flush(rig, flushed):
+    rig.scheduler.send(CacheFlushed((await rig.scheduler.expect(FlushCache)).ticket, flushed))
+
+
+async def test_a_flush_is_refused_while_busy_unless_it_may_wait():
+    async with gateway() as rig:
+        impatient = await rig.post("/flush_cache", b"")
+        await answer_flush(rig, False)
+        assert (await impatient.answer()).status == 400
+
+        patient = await rig.post("/flush_cache?timeout=600", b"")
+        for flushed in (False, False, True):
+            await answer_flush(rig, flushed)
+        answer = await patient.answer()
+        assert (answer.status, answer.body) == (200, b"Cache flushed.\n")
+
+        for bad in ("-1", "nan", "inf", "soon"):
+            assert (await rig.ask("GET", f"/flush_cache?timeout={bad}")).error["param"] == "timeout"
+        assert (await rig.ask("HEAD", "/flush_cache")).status == 405
+
+
+async def test_a_flush_outlives_a_scheduler_but_not_the_server():
+    async with gateway() as rig:
+        caller = await rig.post("/flush_cache?timeout=600", b"")
+        await rig.scheduler.expect(FlushCache)
+        rig.stage.retire(rig.scheduler)
+        rig.scheduler = rig.stage.add_peer(Role.SCHEDULER)
+        await rig.enter("draining")
+        await answer_flush(rig, False)
+        assert (await caller.answer()).status == 503
+
+
+async def test_abort_matches_a_prefix_and_ignores_an_empty_one():
+    async with gateway() as rig:
+        callers, ids = {}, {}
+        for rid in ("job-1", "job-2", "other"):
+            callers[rid] = await rig.post(GENERATE, {"input_ids": [5], "rid": rid})
+            ids[rid] = (await rig.submitted()).id
+        for body, ended in [
+            ({"rid": ""}, []),
+            ({"rid": "job-"}, ["job-1", "job-2"]),
+            ({"abort_all": True}, ["other"]),
+        ]:
+            assert (await rig.ask("POST", "/abort_request", body)).status == 200
+            for rid in ended:
+                assert await rig.tokenizer.expect(Cancel) == Cancel(ids[rid])
+                reason = (await callers[rid].answer()).json["meta_info"]["finish_reason"]
+                assert reason["type"] == "abort"
+            if not ended:
+                assert (
+                    await rig.ask("POST", GENERATE, {"text": "a", "rid": "other"})
+                ).status == 409
+        assert (await rig.ask("POST", "/abort_request", {"rid": 5})).error["param"] == "rid"
+
+
+async def probe(rig):
+    """Returns once the gateway is waiting on its behalf."""
+    caller = await rig.connect()
+    await caller.send("GET", "/health_generate")
+    await rig.ask("GET", "/ready")
+    return caller
+
+
+async def test_overlapping_probes_of_an_idle_engine_share_one_real_token():
+    async with gateway() as rig:
+        callers = [await probe(rig) for _ in range(10)]
+        submit = await rig.submitted()
+        assert (await rig.ask("GET", "/status")).json["requests"] == {"running": 0, "waiting": 0}
+        rig.produce(submit, "x", LENGTH)
+        assert [(await caller.answer()).status for caller in callers] == [200] * 10
+        assert submit.sampling.max_tokens == 1
+        await rig.post(GENERATE, {"input_ids": [5], "rid": "next"})
+        assert (await rig.submitted()).name == "next"
+
+
+@pytest.mark.parametrize("progress", ["token", "prefill"])
+async def test_a_busy_engine_with_a_full_queue_passes_on_others_progress(progress):
+    async with gateway(gateway={"max_queued_requests": 0}, limits={"rows": 1}) as rig:
+        await rig.post(GENERATE, {"input_ids": [5]})
+        submit = await rig.submitted()
+        caller = await probe(rig)
+        if progress == "token":
+            rig.produce(submit, "x")
+        else:
+            rig.scheduler.send(Load(running=1, seats=1, silent_steps=1))
+        assert (await caller.answer()).status == 200
+        assert not any(isinstance(message, Generate) for message in rig.tokenizer.unread)
+
+
+async def test_a_probe_asks_for_a_token_once_the_work_it_counted_on_is_gone():
+    async with gateway() as rig:
+        leaver = await rig.post(GENERATE, {"input_ids": [5]})
+        await rig.submitted()
+        caller = await probe(rig)
+        await leaver.stream.aclose()
+        rig.produce(await rig.submitted(), "x", LENGTH)
+        assert (await caller.answer()).status == 200
+
+
+async def test_a_probe_that_fails_or_leaves_takes_its_request_along(monkeypatch):
+    async with gateway() as rig:
+        caller = await probe(rig)
+        submit = await rig.submitted()
+        await caller.stream.aclose()
+        assert await rig.tokenizer.expect(Cancel) == Cancel(submit.id)
+
+        monkeypatch.setattr(probes, "PATIENCE_S", 0.5)
+        caller = await probe(rig)
+        rig.scheduler.send(Load(waiting=1))  # a change, but no progress
+        assert (await caller.answer()).status == 503
+        assert (await rig.ask("GET", "/status")).json["requests"]["running"] == 0
+
+
+@pytest.mark.parametrize("state", ["starting", "failing", "draining"])
+async def test_probes_fail_at_once_while_nothing_is_accepted(state):
+    async with gateway(state) as rig:
+        for path in ("/ready", "/health_generate"):
+            assert (await rig.ask("GET", path)).error["message"] == f"the server is {state}"
+
+
+async def test_info_has_what_sglangs_clients_read_and_no_key():
+    settings = {"model_path": "org/toy", "tokenizer_path": "org/words"}
+    async with gateway(gateway=settings | {"admin_key_digest": key_digest(b"secret")}) as rig:
+        model, server = [await rig.ask("GET", f"/{name}_info") for name in ("model", "server")]
+        assert (await rig.ask("GET", "/get_model_info")).json == model.json
+        assert (await rig.ask("GET", "/get_server_info")).json == server.json
+    assert model.json.items() >= (settings | {"model_type": "llama"}).items()
+    sizes = {"max_total_num_tokens": 1024, "max_req_input_len": 255, "max_running_requests": 8}
+    assert server.json.items() >= (settings | sizes).items()
+    assert server.json["internal_states"][0]["last_gen_throughput"] == 0
+    assert not [name for name in server.json if "key" in name]
+
+
+async def test_the_openapi_document_has_every_route_that_is_served(monkeypatch):
+    routers = []
+    monkeypatch.setattr(
+        actor, "Router", lambda *given: routers.append(Router(*given)) or routers[0]
+    )
+    async with gateway() as rig:
+        paths = (await rig.ask("GET", "/openapi.json")).json["paths"]
+    served = routers[0]._exact | {f"{p}{{id}}": route for p, route in routers[0]._prefixed.items()}
+    assert {path: [*map(str.upper, operations)] for path, operations in paths.items()} == {
+        path: route.methods for path, route in served.items()
+    }
+    assert {path for path, *_ in DIALECTS} | {"/", "/metrics", "/openapi.json"} <= set(paths)
+    bodiless = [
+        p for p, each in paths.items() if "requestBody" not in each.get("post", ["requestBody"])
+    ]
+    assert bodiless == ["/flush_cache"]
+    names = [each["operationId"] for operations in paths.values() for each in operations.values()]
+    assert len(names) == len(set(names))
+
+
+async def test_the_openapi_document_describes_what_is_sent_and_accepted():
+    told = dict.fromkeys(["id", "time", "actor", "error", "likely_cause", "action"], "")
+    actors = [ActorStatus("executor-0", Role.EXECUTOR, 0, 0, 42, "ready", 1)]
+    async with gateway() as rig:
+        rig.supervisor.send(IncidentsChanged([Incident(rank=0, kind=FaultKind.KILL, **told)]))
+        await rig.enter("recovering", actors=actors)
+        document = (await rig.ask("GET", "/openapi.json")).json
+
+        def validator(described):
+            schema = described["content"]["application/json"]["schema"]
+            return jsonschema.Draft202012Validator(schema | {"components": document["components"]})
+
+        for schema in document["components"]["schemas"].values():
+            jsonschema.Draft202012Validator.check_schema(schema)
+        for path, operations in document["paths"].items():
+            replies = operations.get("get", {}).get("responses")
+            if replies and "application/json" in replies["200"]["content"]:
+                answer = await rig.ask("GET", path)
+                validator(replies.get(str(answer.status), replies["default"])).validate(answer.json)
+    accepts = validator(document["paths"][GENERATE]["post"]["requestBody"]).is_valid
+    assert accepts({"text": "a", "sampling_params": {"top_p": 0.5}})
+    assert not accepts({"text": "a", "sampling_params": {"top_p": 2}})

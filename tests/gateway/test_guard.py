@@ -1,0 +1,162 @@
+"""Keys, CORS, and what a web page can reach."""
+
+import pytest
+
+from bulkhead.messages.config import key_digest
+from bulkhead.messages.lifecycle import ServerStatus
+from bulkhead.messages.requests import CacheFlushed, FlushCache
+from tests.gateway.rig import GENERATE, gateway
+
+API = {"api_key_digest": key_digest(b"user-key")}
+ADMIN = {"admin_key_digest": key_digest(b"admin-key")}
+OPEN_PATHS = {"/health", "/health_generate", "/ready", "/metrics", "/"}
+ADMIN_PATHS = {"/faults", "/flush_cache", "/abort_request"}
+BROWSER = {"User-Agent": "Mozilla/5.0"}
+SITE = "https://chat.example"
+STARTING = ServerStatus("starting")
+
+
+def bearer(key):
+    return {"Authorization": f"Bearer {key}"}
+
+
+async def test_a_key_guards_every_route_but_the_few_that_are_named():
+    async with gateway(state=None, gateway=API | ADMIN) as rig:
+        rig.supervisor.send(STARTING)
+        paths = (await rig.ask("GET", "/openapi.json", headers=bearer("user-key"))).json["paths"]
+        for path, operations in [*paths.items(), ("/not/yet/invented", ["get"])]:
+            for method in map(str.upper, operations):
+                keyless = await rig.ask(method, path)
+                as_user = await rig.ask(method, path, headers=bearer("user-key"))
+                as_admin = await rig.ask(method, path, headers=bearer("admin-key"))
+                public = path in OPEN_PATHS or path.startswith("/page/")
+                assert (keyless.status == 401) is not public, path
+                assert as_user.status != 401 and as_admin.status != 401, path
+                assert (b"needs the admin" in as_user.body) is (path in ADMIN_PATHS), path
+                assert b"needs the admin" not in as_admin.body
+
+
+@pytest.mark.parametrize(
+    ("keys", "headers", "client", "admin"),
+    [
+        ({}, bearer("anything"), 200, 200),
+        (API, {}, 401, 401),
+        (API, bearer("user-key"), 200, 200),
+        (API, {"Authorization": "bearer  user-key"}, 200, 200),
+        (API, {"x-api-key": "user-key"}, 200, 200),
+        (API, {"x-api-key": "user-key", **bearer("stale")}, 200, 200),
+        (API, bearer("user-ke"), 401, 401),
+        (API, {"Authorization": "Basic user-key"}, 401, 401),
+        (API, {"Authorization": b"Bearer \xff"}, 401, 401),
+        (API, {**bearer("user-key"), **BROWSER, "Host": "llm.example", "Origin": SITE}, 200, 200),
+        (ADMIN, {}, 200, 401),
+        (API | ADMIN, bearer("user-key"), 200, 403),
+        (API | ADMIN, {"x-api-key": "admin-key"}, 200, 200),
+    ],
+)
+async def test_which_key_opens_what(keys, headers, client, admin):
+    async with gateway(state=None, gateway=keys) as rig:
+        rig.supervisor.send(STARTING)
+        answer = await rig.ask("GET", "/status", headers=headers)
+        assert answer.status == client
+        assert answer.headers.get("www-authenticate") == ("Bearer" if client == 401 else None)
+        assert (await rig.ask("POST", "/abort_request", {}, headers)).status == admin
+
+
+async def test_the_key_is_checked_before_the_body_is_asked_for():
+    async with gateway(state=None, gateway=API) as rig:
+        rig.supervisor.send(STARTING)
+        for expectation in (b"", b"Expect: 100-continue\r\n"):
+            stream = (await rig.connect()).stream
+            head = b"POST /generate HTTP/1.1\r\nHost: test\r\nContent-Length: 9\r\n"
+            await stream.send_all(head + expectation + b"\r\n")
+            assert (await stream.receive_some()).startswith(b"HTTP/1.1 401")
+
+
+async def test_a_malformed_header_is_not_quoted_back():
+    async with gateway() as rig:
+        stream = (await rig.connect()).stream
+        await stream.send_all(b"GET / HTTP/1.1\r\nAuthorization : Bearer user-key\r\n\r\n")
+        reply = b"".join([data async for data in stream])
+    assert reply.startswith(b"HTTP/1.1 400") and b"user-key" not in reply
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "0.0.0.0"])
+@pytest.mark.parametrize("origins", [(), ("*",)])
+async def test_no_page_can_change_a_keyless_server(host, origins):
+    """`host` is only what the gateway is told: the rig's socket is always on loopback."""
+    attempts = [
+        ("POST", {"Origin": SITE, "Content-Type": "text/plain"}),  # a form, or a simple fetch
+        ("POST", {"Origin": "null"}),  # from a sandbox, or without a referrer
+        ("POST", {"Host": "rebound.example", "Origin": "http://rebound.example"}),
+        ("GET", {"Host": "localhost", "Sec-Fetch-Site": "cross-site"}),  # an image
+        ("GET", {"Host": "localhost", "Sec-Fetch-Site": "none"}),  # a link in a mail
+        ("GET", {"Host": "0.0.0.0:30000", **BROWSER}),  # not a secure context, so no Sec-Fetch
+        ("GET", {"Host": "rebound.example:30000", "User-Agent": "curl/8"}),
+    ]
+    async with gateway(gateway={"host": host, "allowed_origins": origins}) as rig:
+        for method, headers in attempts:
+            for path in ADMIN_PATHS:
+                answer = await rig.ask(method, path, headers=headers)
+                assert answer.status == 403 and "no API key" in answer.error["message"], headers
+
+
+@pytest.mark.parametrize(
+    ("listens", "method", "host"),
+    [
+        ("127.0.0.1", "GET", "127.0.0.1:30000"),
+        ("127.0.0.1", "GET", "localhost:30000"),
+        ("::1", "GET", "[::1]:30000"),
+        ("0.0.0.0", "GET", "gpu-box:30000"),
+        ("0.0.0.0", "POST", "llm.svc.cluster.local"),
+    ],
+)
+async def test_programs_can(listens, method, host):
+    async with gateway(gateway={"host": listens}) as rig:
+        caller = await rig.connect()
+        await caller.send(method, "/flush_cache", headers={"Host": host})
+        rig.scheduler.send(CacheFlushed((await rig.scheduler.expect(FlushCache)).ticket, True))
+        assert (await caller.answer()).status == 200
+
+
+@pytest.mark.parametrize(
+    ("settings", "headers", "status"),
+    [
+        ({}, {"Host": "localhost:1", "Origin": "http://localhost:1"}, 200),
+        ({}, {"Host": "localhost:1", "Origin": "http://localhost:2"}, 403),
+        ({}, {"Origin": SITE}, 403),
+        ({}, {"Origin": SITE, "Sec-Fetch-Site": "same-origin"}, 200),  # a proxy changed Host
+        ({}, {"Host": "rebound.example", **BROWSER}, 403),
+        ({}, {"Host": "rebound.example", "Origin": "http://rebound.example"}, 403),
+        ({}, {"Host": "proxied.example"}, 200),
+        ({"host": "0.0.0.0"}, {"Host": "gpu.corp.example", **BROWSER}, 200),
+        ({"allowed_origins": (SITE,)}, {"Host": "chat.example", **BROWSER}, 200),
+        ({"allowed_origins": (SITE,)}, {"Origin": SITE + ".evil.example"}, 403),
+    ],
+)
+async def test_other_sites_cannot_use_a_keyless_server(settings, headers, status):
+    async with gateway(gateway=settings) as rig:
+        assert (await rig.ask("GET", "/incidents", headers=headers)).status == status
+
+
+@pytest.mark.parametrize(
+    ("origins", "shared_with"),
+    [((), None), (("https://other.example",), None), ((SITE,), SITE), (("*",), "*")],
+)
+async def test_cors_is_opt_in(origins, shared_with):
+    asking = {
+        "Origin": SITE,
+        "Access-Control-Request-Method": "POST",
+        "Access-Control-Request-Headers": "authorization,x-stainless-os",
+    }
+    async with gateway(state=None, gateway=API | {"allowed_origins": origins}) as rig:
+        rig.supervisor.send(STARTING)
+        preflight = await rig.ask("OPTIONS", GENERATE, headers=asking)
+        refusal = await rig.ask("POST", GENERATE, headers={"Origin": SITE})
+    assert (preflight.status, refusal.status) == (200 if shared_with else 403, 401)
+    for answer in (preflight, refusal):
+        assert answer.headers.get("access-control-allow-origin") == shared_with
+        assert answer.headers.get("vary") == ("Origin" if origins else None)
+    if shared_with:
+        assert preflight.headers["access-control-allow-headers"] == "authorization, x-stainless-os"
+        assert "X-Request-Id" in refusal.headers["access-control-expose-headers"]
