@@ -36,5 +36,9 @@ def compile_grammar(vocabulary: LLTokenizer, grammar: str, output: list[int]) ->
 
 
 def error_of(matcher: LLMatcher) -> str:
-    """What follows the first line is a dump of the parser's state."""
-    return matcher.get_error().partition("\n")[0][:500]
+    """The other lines quote the grammar, or dump the parser's state."""
+    first, *others = matcher.get_error().split("\n")
+    if first.startswith("NoExtension"):
+        return "no text can satisfy it"
+    causes = [line.removeprefix("error: ") for line in others if line.startswith("error: ")]
+    return " ".join(line[:200] for line in (first, *causes[:1]))

@@ -46,8 +46,8 @@ class ModelConfig:
     max_positions: int
     dtype: DType
 
-    def ending_also_at(self, token: int | None) -> ModelSpec:
-        ids = {*self.spec.end_token_ids, *([] if token is None else [token])}
+    def ending_also_at(self, *tokens: int | None) -> ModelSpec:
+        ids = {*self.spec.end_token_ids, *(token for token in tokens if token is not None)}
         return msgspec.structs.replace(self.spec, end_token_ids=tuple(sorted(ids)))
 
 

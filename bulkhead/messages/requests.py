@@ -7,11 +7,14 @@ higher attempt, with the tokens it has produced. Every output names its attempt 
 from typing import Literal, TypeAlias
 
 from bulkhead.messages.base import Epoch, Message, Packed, Record
+from bulkhead.messages.config import ReasoningParser, ToolCallParser
 
 RequestId: TypeAlias = int
 """Never reused, even by a later gateway."""
 
 Json: TypeAlias = bytes
+
+ReasoningState: TypeAlias = Literal["ahead", "begun", "over"]
 
 
 class Scoring(Record, frozen=True, array_like=False):
@@ -56,12 +59,27 @@ class Sampling(Record, frozen=True, array_like=False):
     grammar: str = ""
     """As `Encoded` gave it. The model's end tokens must then be among the stop tokens."""
 
+    @property
+    def penalized(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
 
 class Parsing(Record, frozen=True):
     """How a chat's output is split into reasoning, content and tool calls.
 
     The tokenizer decides it when it encodes the chat. The gateway only keeps it, and sends it back.
     """
+
+    tool_call_parser: ToolCallParser | None = None
+    reasoning_parser: ReasoningParser | None = None
+    tools: tuple[str, ...] = ()
+    """Their names. With none, no calls are looked for."""
+    parallel_calls: bool = True
+    reasoning: ReasoningState = "ahead"
+    """Where the prompt has left it."""
+    separate_reasoning: bool = True
+    special_markers: tuple[int, ...] = ()
+    """Special tokens that the parsers must see."""
 
 
 class TextOptions(Record, frozen=True):
@@ -130,7 +148,8 @@ class Encode(Message, frozen=True):
     """For a text."""
     tokens: Packed | None = None
     """Stand for an empty `prompt`. Token ids come here only for a constraint, or to be spelled."""
-    spell: bool = False
+    spell_up_to: int = 0
+    """Asks for `Encoded.pieces`, unless there are more tokens than this."""
 
 
 class Encoded(Message, frozen=True):
@@ -140,7 +159,7 @@ class Encoded(Message, frozen=True):
     """The constraint or the tool choice, known to compile."""
     parsing: Parsing | None = None
     pieces: list[bytes] = []
-    """With `spell`: each token's own bytes, as in `Scores`."""
+    """If asked for: each token's own bytes, as in `Scores`."""
 
 
 class EncodeRefused(Message, frozen=True):
@@ -267,7 +286,10 @@ class Load(Message, frozen=True):
     used_pages: int = 0
     evicted_pages: int = 0
     preemptions: int = 0
-    """These two count from the scheduler's start."""
+    silent_steps: int = 0
+    """Steps that gave no output: in a long prefill, the only sign of progress.
+
+    These three count from the scheduler's start."""
 
 
 class FlushCache(Message, frozen=True):

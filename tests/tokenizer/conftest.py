@@ -1,7 +1,10 @@
+import functools
 import json
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from tests.tokenizer.families import WRITERS, Model, save_tokenizer
 
 SPECIAL = ["<unk>", "<s>", "</s>"]
 PIECES = ["▁", "a", "b", "c", "é", "▁a", "▁b", "ab", "▁▁", "▁ab"]
@@ -47,3 +50,25 @@ def save(tmp_path):
         return tmp_path
 
     return save
+
+
+@pytest.fixture(scope="session")
+def model_with(tmp_path_factory):
+    return functools.cache(
+        lambda markers: Model(save_tokenizer(tmp_path_factory.mktemp(markers), markers))
+    )
+
+
+@pytest.fixture(params=["special", "added", "spelled"])
+def model(request, model_with):
+    return model_with(request.param)
+
+
+@pytest.fixture
+def plain_model(model_with):
+    return model_with("added")
+
+
+@pytest.fixture(params=WRITERS)
+def family(request):
+    return request.param

@@ -12,7 +12,10 @@ from bulkhead.messages.requests import (
     Cancel,
     Chat,
     ChatMessage,
+    Constraint,
     Decoded,
+    Detokenize,
+    Detokenized,
     Encode,
     Encoded,
     EncodeRefused,
@@ -124,6 +127,24 @@ async def test_prompts_of_every_size_are_answered(save):
             ticket: piece_tokenizer().encode(prompt).ids for ticket, prompt in enumerate(prompts)
         }
         assert (await gateway.expect(EncodeRefused)).ticket == 3
+
+
+async def test_tokens_of_every_size_are_turned_into_text(save):
+    async with linked(save()) as (_, gateway, _):
+        gateway.send(Detokenize(1, pack([1, A, 10**6]), False), Detokenize(2, pack([1, B] * 9999)))
+        assert await gateway.expect(Detokenized) == Detokenized(1, "<s>a")
+        assert await gateway.expect(Detokenized) == Detokenized(2, "b" * 9999)
+
+
+async def test_a_grammar_is_checked_before_it_is_given(plain_model):
+    async with run_actor(TOKENIZER, plain_model.config) as stage:
+        await stage.supervisor.expect(Ready)
+        gateway = stage.add_peer(Role.GATEWAY)
+        gateway.send(Encode(1, "a", Constraint("regex", "([")))
+        assert (await gateway.expect(EncodeRefused)).blame == "constraint"
+        gateway.send(Encode(2, "", Constraint("regex", "a+"), tokens=pack([5, 6])))
+        encoded = await gateway.expect(Encoded)
+        assert encoded.tokens == pack([5, 6]) and plain_model.allows(encoded, "aa")
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from bulkhead.actors.tokenizer.encoder import NO_TEMPLATE, Encoder
 from bulkhead.actors.tokenizer.files import TokenizerFiles
 from bulkhead.actors.tokenizer.template import ChatTemplate
 from bulkhead.messages.base import unpack
-from bulkhead.messages.config import StartError
+from bulkhead.messages.config import StartError, TokenizerConfig
 from bulkhead.messages.requests import Chat, ChatMessage, Encode, EncodeRefused
 from tests.tokenizer.conftest import piece_tokenizer
 
@@ -30,7 +30,8 @@ TEMPLATE = """{{ bos_token }}
 
 
 def answer(folder, prompt):
-    return Encoder.from_files(TokenizerFiles.load(Path(folder))).answer(Encode(3, prompt))
+    files = TokenizerFiles.load(Path(folder))
+    return Encoder.from_files(files, TokenizerConfig(folder="")).answer(Encode(3, prompt))
 
 
 def encode(folder, prompt):

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 from bulkhead.actors.tokenizer.detokenizers import vocabulary_of
 from bulkhead.actors.tokenizer.files import TokenizerFiles
 from bulkhead.actors.tokenizer.router import Router
-from bulkhead.messages.base import Role, pack
+from bulkhead.messages.base import Role, pack, unpack
 from bulkhead.messages.lifecycle import PeerUp
 from bulkhead.messages.requests import (
     Finish,
@@ -19,6 +19,9 @@ from bulkhead.messages.requests import (
     Output,
     Sampled,
     Sampling,
+    Scores,
+    Scoring,
+    Service,
     Submit,
     TextOptions,
 )
@@ -204,3 +207,28 @@ def test_a_run_of_fallback_bytes_is_decoded_once():
     word, byte = tokenizer.token_to_id("a"), tokenizer.token_to_id("<0xF0>")
     assert "".join(vocabulary.texts([word], [byte] * 1000, stop=("X",))) == "\ufffd" * 1000
     assert len(decoded) < 1010
+
+
+def test_pieces_are_the_real_bytes(smol, llama2):
+    for vocabulary, space in ((smol, ""), (llama2, " ")):
+        pieces = map(vocabulary.ours.piece, [*vocabulary.encode("a b🦩"), 2, 10**6])
+        end = vocabulary.oracle.convert_ids_to_tokens(2)
+        assert b"".join(pieces) == f"{space}a b🦩{end}".encode()
+    assert smol.ours.piece(187) == b"\xf0"
+
+
+def test_scores_are_spelled_and_cut_with_their_tokens(smol):
+    one, two, three = tokens = smol.encode("one two three")
+    router = Router(smol.ours)
+    router.receive(PeerUp(Role.SCHEDULER, 1))
+    submit = Submit(7, 0, pack([1, 2]), b"", Sampling(9, scoring=Scoring(top=1, prompt_from=1)))
+    router.receive(Generate(submit, TextOptions(stop=("tw",))))
+    scores = Scores(pack([one, 187, two, 2, three, 1]), bytes(range(24)))
+    prompt_scores, service = Scores(pack([2, one]), bytes(8)), Service(0.5, 1)
+    sampled = Output(7, 0, 0, tokens, scores=scores, prompt_scores=prompt_scores, service=service)
+    (_, decoded), _ = router.receive(Sampled([sampled]))
+    [output] = decoded.outputs
+    assert list(unpack(output.scores.token_ids)) == [one, 187, two, 2]
+    assert output.scores.logprobs == bytes(range(16))
+    assert output.scores.pieces == [b"one", b"\xf0", b" two", b"<|im_end|>"]
+    assert (output.prompt_scores.pieces, output.service) == ([b"<|im_end|>", b"one"], service)

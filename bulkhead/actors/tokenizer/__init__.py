@@ -1,1 +1,1 @@
-"""The tokenizer: sole owner of chat templates, text ⇄ tokens, and stop strings."""
+"""The tokenizer: sole owner of chat templates, text ⇄ tokens, stop strings and parsers."""

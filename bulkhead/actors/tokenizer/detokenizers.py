@@ -7,13 +7,15 @@ import codecs
 import functools
 import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, Protocol, TypeVar
 
 import attrs
 from tokenizers import Tokenizer
 
 from bulkhead.messages.config import StartError
+
+T = TypeVar("T")
 
 _MAX_PARTIAL_BYTES = 3
 
@@ -32,8 +34,10 @@ class Detokenizer(Protocol):
 
 
 class Vocabulary(Protocol):
-    def open(self, prompt: Sequence[int], skip_special: bool) -> Detokenizer:
-        """For the output that follows this prompt."""
+    def open(
+        self, prompt: Sequence[int], skip_special: bool, kept: Collection[int] = ()
+    ) -> Detokenizer:
+        """For the output that follows this prompt. `kept` tokens are never skipped."""
 
     def piece(self, token: int) -> bytes:
         """The token's own bytes in the middle of a text; a special token's are its name."""
@@ -56,6 +60,12 @@ def _steps(decoder: dict[str, Any]) -> list[str]:
     if decoder["type"] == "Sequence":
         return [step for inner in decoder["decoders"] for step in _steps(inner)]
     return [decoder["type"]]
+
+
+def _except_for(
+    tokens: Collection[int], theirs: Callable[[int], T], usual: Callable[[int], T]
+) -> Callable[[int], T]:
+    return (lambda token: theirs(token) if token in tokens else usual(token)) if tokens else usual
 
 
 def _split_characters(data: bytes) -> tuple[str, bytes]:
@@ -93,8 +103,11 @@ class _ByteVocabulary:
     def piece(self, token: int) -> bytes:
         return self._spell(token)
 
-    def open(self, prompt: Sequence[int], skip_special: bool) -> Detokenizer:
-        spell = self._spell_plain if skip_special else self._spell
+    def open(
+        self, prompt: Sequence[int], skip_special: bool, kept: Collection[int] = ()
+    ) -> Detokenizer:
+        usual = self._spell_plain if skip_special else self._spell
+        spell = _except_for(kept, self._spell, usual)
         tail = itertools.islice(filter(None, map(spell, reversed(prompt))), _MAX_PARTIAL_BYTES)
         _, partial = _split_characters(b"".join(reversed(list(tail))))
         return _ByteDetokenizer(spell, partial)
@@ -135,7 +148,7 @@ class _PieceVocabulary:
     def piece(self, token: int) -> bytes:
         if token not in self._pieces:
             if token in self._special:
-                text = self._tokenizer.id_to_token(token)
+                text = self._tokenizer.id_to_token(token) or ""
             else:
                 text = self.decode_after(self._any_word, [token])
             self._pieces[token] = text.encode()
@@ -152,8 +165,10 @@ class _PieceVocabulary:
         text: str = decode(before + tokens, skip_special_tokens=False)
         return text[len(decode(before, skip_special_tokens=False)) :]
 
-    def open(self, prompt: Sequence[int], skip_special: bool) -> Detokenizer:
-        shows = self.is_plain if skip_special else self.is_known
+    def open(
+        self, prompt: Sequence[int], skip_special: bool, kept: Collection[int] = ()
+    ) -> Detokenizer:
+        shows = _except_for(kept, self.is_known, self.is_plain if skip_special else self.is_known)
         backwards: Iterator[int] = filter(shows, reversed(prompt))
         tail = list(itertools.islice(backwards, _MAX_PARTIAL_BYTES))
         run = list(itertools.takewhile(self.byte_tokens.__contains__, tail))[::-1]

@@ -44,6 +44,8 @@ class TokenizerFiles:
     special_tokens: dict[str, str]
     """By the names that templates use, such as `eos_token`."""
     template: str | None
+    tool_template: str | None
+    """Some checkpoints have a second one, for chats with tools."""
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -51,7 +53,8 @@ class TokenizerFiles:
         special_tokens = _special_tokens(folder, settings)
         tokenizer = _tokenizer(folder / "tokenizer.json")
         _add_listed_tokens(tokenizer, settings, special_tokens)
-        return cls(tokenizer, special_tokens, _template(folder, settings))
+        templates = _templates(folder, settings)
+        return cls(tokenizer, special_tokens, templates.get("default"), templates.get("tool_use"))
 
     @property
     def end_token_id(self) -> int | None:
@@ -112,20 +115,19 @@ def _add_listed_tokens(
     tokenizer.add_special_tokens([t for t in named if tokenizer.token_to_id(t) is not None])
 
 
-def _template(folder: Path, settings: dict[str, Any]) -> str | None:
+def _templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
+    """By name."""
     if (path := folder / "chat_template.jinja").exists():
-        return read_text(path)
+        others = folder.glob("additional_chat_templates/*.jinja")
+        return {other.stem: read_text(other) for other in others} | {"default": read_text(path)}
     saved = read_json(folder / "chat_template.json").get("chat_template")
-    match saved or settings.get("chat_template"):
-        case None:
-            return None
-        case str(template) | {"default": str(template)}:
-            return template
-        case list(named):
-            for entry in named:
-                match entry:
-                    case {"name": "default", "template": str(template)}:
-                        return template
-            return None
+    match saved or settings.get("chat_template") or {}:
+        case str(template):
+            return {"default": template}
+        case dict(by_name):
+            named = list(by_name.items())
+        case list(entries):
+            named = [(e.get("name"), e.get("template")) for e in entries if isinstance(e, dict)]
         case _:
             raise StartError(f"{folder}: chat_template must be a string or a list of named ones")
+    return {name: text for name, text in named if isinstance(name, str) and isinstance(text, str)}

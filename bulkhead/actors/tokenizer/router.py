@@ -3,11 +3,12 @@
 It keeps nothing that the gateway cannot rebuild by submitting its requests again.
 """
 
-from typing import TypeAlias, assert_never
+from typing import Self, TypeAlias, assert_never
 
 import attrs
 
 from bulkhead.actors.tokenizer.detokenizers import Vocabulary
+from bulkhead.actors.tokenizer.parsed import ParsedOutput
 from bulkhead.actors.tokenizer.scores import spell_scores
 from bulkhead.actors.tokenizer.text import TextStream
 from bulkhead.messages.base import Epoch, Outgoing, Role, unpack
@@ -21,6 +22,8 @@ from bulkhead.messages.requests import (
     RequestId,
     Sampled,
     Scoring,
+    Submit,
+    TextOptions,
 )
 
 Routed: TypeAlias = PeerUp | PeerDown | Generate | Cancel | Sampled
@@ -30,7 +33,30 @@ Routed: TypeAlias = PeerUp | PeerDown | Generate | Cancel | Sampled
 class _Request:
     attempt: int
     text: TextStream
+    parsed: ParsedOutput | None
     scoring: Scoring | None
+
+    @classmethod
+    def resume(cls, vocabulary: Vocabulary, submit: Submit, options: TextOptions) -> Self:
+        prompt, skip_special = unpack(submit.prompt), options.skip_special_tokens
+        parsed = None
+        if options.parsing is not None:
+            parsed = ParsedOutput.open(vocabulary, prompt, options.parsing, skip_special)
+        detokenizer = parsed or vocabulary.open(prompt, skip_special)
+        text = TextStream.open(detokenizer, options, submit.sampling.min_tokens)
+        for token in unpack(submit.output):
+            text.push(token)  # the client already has what this releases
+            if parsed is not None:
+                parsed.forget()
+        return cls(submit.attempt, text, parsed, submit.sampling.scoring)
+
+    def fill(self, output: Output, vocabulary: Vocabulary) -> Output:
+        output = self.text.fill(output)
+        if self.parsed is not None:
+            output = self.parsed.fill(output)
+        if self.scoring is not None:
+            output = spell_scores(output, self.scoring.width, vocabulary.piece)
+        return output
 
 
 @attrs.define
@@ -61,16 +87,12 @@ class Router:
                 assert_never(message)
 
     def _submit(self, message: Generate) -> list[Outgoing]:
-        submit, options = message.submit, message.text
+        submit = message.submit
         if self.scheduler is None:
             return []  # the gateway submits it again on `Linked`
         if (known := self._requests.get(submit.id)) and known.attempt >= submit.attempt:
             return []
-        detokenizer = self._vocabulary.open(unpack(submit.prompt), options.skip_special_tokens)
-        text = TextStream.open(detokenizer, options)
-        for token in unpack(submit.output):
-            text.push(token)  # the client already has what this releases
-        self._requests[submit.id] = _Request(submit.attempt, text, submit.sampling.scoring)
+        self._requests[submit.id] = _Request.resume(self._vocabulary, submit, message.text)
         return [(Role.SCHEDULER, submit)]
 
     def _decode(self, outputs: list[Output]) -> list[Outgoing]:
@@ -80,10 +102,7 @@ class Router:
             request = self._requests.get(output.id)
             if request is None or request.attempt != output.attempt:
                 continue
-            filled = request.text.fill(output)
-            if request.scoring is not None:
-                filled = spell_scores(filled, request.scoring.width, self._vocabulary.piece)
-            decoded.append(filled)
+            decoded.append(filled := request.fill(output, self._vocabulary))
             if filled.finish is not None:
                 del self._requests[output.id]
                 if request.text.matched is not None:

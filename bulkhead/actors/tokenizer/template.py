@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import jinja2
 import msgspec
 from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node, Scope
+from jinja2.nodes import Name, Node, Scope
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -19,6 +19,7 @@ from bulkhead.actors.tokenizer.refusal import Blame, Refusal
 from bulkhead.messages.config import StartError
 from bulkhead.messages.requests import Chat, ChatMessage, Tool, ToolCall
 
+_NO_PARAMETERS = b'{"type": "object", "properties": {}}'
 _CUT_HERE = "\ue000cut\ue000"
 """Ends a message that is to be continued, so that whatever the template adds can be dropped."""
 
@@ -31,7 +32,9 @@ class ChatTemplate:
         sandbox.filters["tojson"] = _to_json
         sandbox.globals.update(special_tokens, raise_exception=_reject, strftime_now=_now)
         try:
-            self._template = sandbox.from_string(source)
+            tree = sandbox.parse(source)
+            self.shows_tools = any(name.name == "tools" for name in tree.find_all(Name))
+            self._template = sandbox.from_string(tree)
         except jinja2.TemplateSyntaxError as error:
             raise StartError(
                 f"the chat template does not compile: line {error.lineno}: {error.message}"
@@ -41,25 +44,27 @@ class ChatTemplate:
 
     def render(self, chat: Chat) -> str:
         """The prompt for the assistant's turn. Raises `Refusal`."""
-        messages = [_message(message) for message in chat.messages]
+        try:
+            try:
+                text = self._template.render(self._variables(chat, parse_arguments=True))
+            except TypeError:  # DeepSeek's templates join a call's arguments to a string
+                text = self._template.render(self._variables(chat, parse_arguments=False))
+        except Refusal:
+            raise
+        except Exception as error:  # a template can raise anything
+            raise Refusal(f"the chat template rejected the messages: {error}") from None
+        return _cut_open(text) if chat.continue_final_message else text
+
+    def _variables(self, chat: Chat, parse_arguments: bool) -> dict[str, Any]:
+        messages = [_message(message, parse_arguments) for message in chat.messages]
         if chat.continue_final_message and messages:
-            messages[-1]["content"] += _CUT_HERE
+            messages[-1]["content"] += _CUT_HERE + " "
         ours = {
             "messages": messages,
             "tools": [_tool(tool) for tool in chat.tools] or None,
             "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message,
         }
-        variables = {"documents": None} | self._client_variables(chat, reserved=ours) | ours
-        try:
-            text = self._template.render(variables)
-        except Exception as error:  # a template can raise anything
-            raise Refusal(f"the chat template rejected the messages: {error}") from None
-        if not chat.continue_final_message:
-            return text
-        text, cut, _ = text.rpartition(_CUT_HERE)
-        if not cut:
-            raise Refusal("the chat template drops the final message, so it cannot be continued")
-        return text
+        return {"documents": None} | self._client_variables(chat, reserved=ours) | ours
 
     def _client_variables(self, chat: Chat, reserved: Collection[str]) -> dict[str, Any]:
         """Plain JSON values, which give a template nothing new to call."""
@@ -72,10 +77,18 @@ class ChatTemplate:
         return variables
 
 
+def _cut_open(text: str) -> str:
+    before, cut, after = text.rpartition(_CUT_HERE)
+    if not cut:
+        raise Refusal("the chat template drops the final message, so it cannot be continued")
+    # If the space after the mark is gone, the template trims its messages.
+    return before if after.startswith(" ") else before.rstrip()
+
+
 def _load(text: bytes | str, what: str, blame: Blame) -> Any:
     try:
         return msgspec.json.decode(text)
-    except (ValueError, RecursionError) as error:
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise Refusal(f"cannot read {what}: {error}", blame) from None
 
 
@@ -84,27 +97,31 @@ def _present(**fields: object) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value is not None}
 
 
-def _message(message: ChatMessage) -> dict[str, Any]:
+def _message(message: ChatMessage, parse_arguments: bool) -> dict[str, Any]:
     return _present(
         role=message.role,
         content=message.content,
         name=message.name,
         reasoning_content=message.reasoning,
-        thinking=message.reasoning,  # gpt-oss's name for it
-        tool_calls=[_call(call) for call in message.tool_calls] or None,
+        # gpt-oss's name for it. Beside a call, that template takes only one of the two.
+        thinking=None if message.tool_calls and message.content else message.reasoning,
+        tool_calls=[_call(call, parse_arguments) for call in message.tool_calls] or None,
         tool_call_id=message.tool_call_id,
     )
 
 
-def _call(call: ToolCall) -> dict[str, Any]:
-    arguments = _load(call.arguments or "{}", f"the arguments of a call to {call.name}", "prompt")
+def _call(call: ToolCall, parse_arguments: bool) -> dict[str, Any]:
+    arguments = call.arguments or "{}"
+    if parse_arguments:
+        arguments = _load(arguments, f"the arguments of a call to {call.name}", "prompt")
     function = {"name": call.name, "arguments": arguments}
     return {"id": call.id, "type": "function", "function": function}
 
 
 def _tool(tool: Tool) -> dict[str, Any]:
-    schema = tool.parameters and _load(tool.parameters, f"the parameters of {tool.name}", "tools")
-    function = _present(name=tool.name, description=tool.description or "", parameters=schema)
+    """Some templates need every key."""
+    schema = _load(tool.parameters or _NO_PARAMETERS, f"the parameters of {tool.name}", "tools")
+    function = {"name": tool.name, "description": tool.description or "", "parameters": schema}
     return {"type": "function", "function": function}
 
 

@@ -17,22 +17,26 @@ class TextStream:
     _stops: tuple[str, ...]
     _keep_stop: bool
     _longest_stop: int
+    _tokens_too_early: int
+    """Above 0 while the output is shorter than `min_tokens`. Then no stop string counts."""
     _held: str = ""
     """Settled text that may yet turn out to begin a stop string."""
     matched: str | None = None
 
     @classmethod
-    def open(cls, detokenizer: Detokenizer, options: TextOptions) -> "TextStream":
+    def open(cls, detokenizer: Detokenizer, options: TextOptions, min_tokens: int) -> "TextStream":
         stops = tuple(filter(None, options.stop))
-        return cls(detokenizer, stops, options.keep_stop, max(map(len, stops), default=0))
+        longest = max(map(len, stops), default=0)
+        return cls(detokenizer, stops, options.keep_stop, longest, min_tokens)
 
     def push(self, token: int) -> str:
         """The text that this token releases."""
         text = self._detokenizer.push(token)
         if not self._stops:
             return text
+        self._tokens_too_early -= 1
         unsettled = self._detokenizer.unsettled(self._longest_stop)
-        if unsettled and (self._held + unsettled).endswith(self._stops):
+        if unsettled and self._first_match(self._held + unsettled, len(self._held + unsettled) - 1):
             return self._flush()  # ending here is what settles it
         return self._release(text) if text else ""
 
@@ -57,16 +61,27 @@ class TextStream:
 
     def _release(self, new: str) -> str:
         text = self._held + new
-        if found := [(text.find(stop), len(stop), stop) for stop in self._stops if stop in text]:
-            start, length, self.matched = min(found)
+        if found := self._first_match(text, len(self._held)):
+            start, length, self.matched = found
             self._held = ""
             return text[: start + length if self._keep_stop else start]
-        cut = min((_opening(stop, text) for stop in self._stops), default=len(text))
+        cut = min((opening(stop, text) for stop in self._stops), default=len(text))
         self._held = text[cut:]
         return text[:cut]
 
+    def _first_match(self, text: str, old: int) -> tuple[int, int, str] | None:
+        """Its start and length, and the string. It must end after the `old` characters."""
+        if self._tokens_too_early > 0:
+            return None
+        found = [
+            (start, len(stop), stop)
+            for stop in self._stops
+            if stop in text and (start := text.find(stop, max(0, old - len(stop) + 1))) >= 0
+        ]
+        return min(found) if found else None
 
-def _opening(stop: str, text: str) -> int:
+
+def opening(stop: str, text: str) -> int:
     """Where the longest end of `text` that begins `stop` starts; `len(text)` if there is none."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):

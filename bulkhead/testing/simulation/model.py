@@ -1,6 +1,6 @@
 """A model with the one property that matters here: each token depends on all the KV before it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import attrs
 
@@ -49,7 +49,9 @@ def spell(tokens: Sequence[int]) -> str:
 class Speller:
     """The vocabulary, and every request's detokenizer."""
 
-    def open(self, prompt: Sequence[int], skip_special: bool) -> "Speller":
+    def open(
+        self, prompt: Sequence[int], skip_special: bool, kept: Collection[int] = ()
+    ) -> "Speller":
         return self
 
     def piece(self, token: int) -> bytes:

@@ -1,0 +1,71 @@
+"""The process in which grammars are tried.
+
+It reads lines of JSON, the configuration and then one grammar each, and answers every line with a
+JSON string: the reason for a refusal, or nothing.
+"""
+
+import contextlib
+import os
+import queue
+import resource
+import sys
+import threading
+import traceback
+
+import msgspec
+from llguidance import LLTokenizer
+
+from bulkhead.actors.grammars import GrammarError, compile_grammar, load_vocabulary
+from bulkhead.actors.tokenizer.grammar.lark import ANSWER
+from bulkhead.messages.config import Config
+
+STACK_BYTES = 1024 * 1024
+"""Less than any thread of an executor has, so that what fits here fits there."""
+MEMORY_BYTES = 2 * 1024**3
+
+
+def main() -> None:
+    for limit, size in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, MEMORY_BYTES)):
+        with contextlib.suppress(ValueError):  # it is lower already
+            resource.setrlimit(limit, (size, size))
+    lines = queue.SimpleQueue[bytes]()
+    threading.stack_size(STACK_BYTES)
+    threading.Thread(target=_serve, args=(lines,)).start()
+    # This thread only listens, so that the process ends with the tokenizer even in mid-trial.
+    for line in sys.stdin.buffer:
+        lines.put(line)
+    os._exit(0)
+
+
+def _serve(lines: "queue.SimpleQueue[bytes]") -> None:
+    try:
+        vocabulary = load_vocabulary(msgspec.json.decode(lines.get(), type=Config))
+        _answer("")
+        while True:
+            _answer(_objection(vocabulary, msgspec.json.decode(lines.get(), type=str)))
+    except GrammarError as error:
+        _answer(str(error))
+    except BaseException:  # a panic in Rust is no `Exception`
+        traceback.print_exc()
+    os._exit(1)
+
+
+def _objection(vocabulary: LLTokenizer, grammar: str) -> str:
+    # Behind the reasoning, a constraint that nothing satisfies would not show in the first mask.
+    parts = msgspec.json.decode(grammar)["grammars"][1:]
+    alone = [msgspec.json.encode({"grammars": [p]}).decode() for p in parts if p["name"] == ANSWER]
+    try:
+        for candidate in (*alone, grammar):
+            compile_grammar(vocabulary, candidate, [])
+    except GrammarError as error:
+        return str(error)
+    return ""
+
+
+def _answer(reason: str) -> None:
+    sys.stdout.buffer.write(msgspec.json.encode(reason) + b"\n")
+    sys.stdout.buffer.flush()
+
+
+if __name__ == "__main__":
+    main()

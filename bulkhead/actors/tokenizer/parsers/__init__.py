@@ -1,0 +1,1 @@
+"""Streaming parsers of reasoning and tool calls, one file for each syntax."""

@@ -1,0 +1,73 @@
+"""gpt-oss: a series of messages, `<|start|>assistant<|channel|>NAME<|message|>body<|end|>`.
+
+The analysis channel is reasoning. A message whose header has `to=functions.NAME`, before or after
+the channel, is a call. The prompt has already written the first `<|start|>assistant`.
+"""
+
+import re
+
+from bulkhead.actors.tokenizer.grammar.lark import Lark, literal
+from bulkhead.actors.tokenizer.parsers.base import BARE_NAME, Calls, Parser
+from bulkhead.actors.tokenizer.parsers.reader import Step
+from bulkhead.messages.requests import Parsing
+
+START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
+END, CALL, RETURN = "<|end|>", "<|call|>", "<|return|>"
+
+_FUNCTION = re.compile(rf"to=functions\.({BARE_NAME.pattern})")
+
+
+class Harmony(Parser):
+    markers = (START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL, RETURN)
+
+    def parse(self) -> Step[None]:
+        reader = self.reader
+        if self.parsing.reasoning == "over":
+            yield from self._read_body(header="")
+        while (yield from reader.peek()):
+            header: list[str] = []
+            spaces = yield from reader.spaces()
+            if (yield from reader.ahead(START, CHANNEL, CONSTRAIN, MESSAGE, "to=")):
+                yield from reader.until((MESSAGE,), header.append)
+                if not (yield from reader.accept(MESSAGE)):
+                    return
+            else:
+                self.reply.say(spaces)
+            yield from self._read_body("".join(header))
+
+    def _read_body(self, header: str) -> Step[None]:
+        reply, function = self.reply, _FUNCTION.search(header)
+        if function and function[1] and self.parsing.tools:
+            reply.begin_call(function[1])
+            yield from self.stream_arguments()
+            yield from self.reader.spaces()
+        else:
+            reply.thinking = CHANNEL + "analysis" in header
+        yield from self.reader.until(self.markers, reply.think if reply.thinking else reply.say)
+        reply.thinking = False
+        yield from self.reader.accept(END, CALL, RETURN)
+
+    @staticmethod
+    def write_reasoning(lark: Lark, parsing: Parsing) -> str:
+        analysis = f"{_header(lark, 'analysis')} {lark.until(END)}"
+        return f'({analysis} {lark.marker(START)} "assistant")?'
+
+    @classmethod
+    def write_answer(cls, lark: Lark, parsing: Parsing, answer: str) -> str:
+        return answer if parsing.reasoning == "over" else f"{_header(lark, 'final')} {answer}"
+
+    @classmethod
+    def write_calls(cls, lark: Lark, calls: Calls) -> str:
+        """`<|call|>` is an end token, so there is never a second call."""
+        channel, constrain, message = map(lark.marker, (CHANNEL, CONSTRAIN, MESSAGE))
+        return lark.rule(
+            *(
+                f"{channel} {literal(f'commentary to=functions.{name} ')} "
+                f'{constrain} "json" {message} {lark.json(schema)}'
+                for name, schema in calls.tools.items()
+            )
+        )
+
+
+def _header(lark: Lark, channel: str) -> str:
+    return f"{lark.marker(CHANNEL)} {literal(channel)} {lark.marker(MESSAGE)}"

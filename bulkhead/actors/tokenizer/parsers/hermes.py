@@ -1,0 +1,28 @@
+"""Qwen and Hermes: `<tool_call>\\n{"name": "f", "arguments": {...}}\\n</tool_call>`."""
+
+from bulkhead.actors.tokenizer.grammar.lark import Lark
+from bulkhead.actors.tokenizer.parsers.base import Calls
+from bulkhead.actors.tokenizer.parsers.json_calls import JsonCalls
+from bulkhead.actors.tokenizer.parsers.reader import Step
+
+OPEN, CLOSE = "<tool_call>", "</tool_call>"
+
+
+class Hermes(JsonCalls):
+    markers = (OPEN, CLOSE)
+    arguments_key = "arguments"
+
+    def parse(self) -> Step[None]:
+        while (yield from self.say_until(OPEN)):
+            yield from self.reader.spaces()
+            if (yield from self.reader.accept("{")) and (yield from self.read_call(announced=True)):
+                yield from self.reader.skip(CLOSE)
+            else:
+                self.false_start()
+
+    @classmethod
+    def write_calls(cls, lark: Lark, calls: Calls) -> str:
+        first = lark.until(OPEN) if calls.after_text else lark.marker(OPEN)
+        rest = lark.rule(rf'"\n" {cls.write_call(lark, calls)} "\n" {lark.marker(CLOSE)}')
+        more = rf'("\n" {lark.marker(OPEN)} {rest})*' if calls.parallel else ""
+        return f"{first} {rest} {more}"

@@ -1,0 +1,40 @@
+"""Llama 3: `{"name": "f", "parameters": {...}}`, as the whole answer or after `<|python_tag|>`."""
+
+from bulkhead.actors.tokenizer.grammar.lark import Lark, escape
+from bulkhead.actors.tokenizer.parsers import think
+from bulkhead.actors.tokenizer.parsers.base import Calls
+from bulkhead.actors.tokenizer.parsers.json_calls import JsonCalls
+from bulkhead.actors.tokenizer.parsers.reader import Step
+
+TAG = "<|python_tag|>"
+
+
+class Llama3(JsonCalls):
+    markers = (TAG,)
+    arguments_key = "parameters"
+
+    def parse(self) -> Step[None]:
+        yield from self._read_calls(announced=False)
+        while (yield from self.say_until(TAG)):
+            yield from self._read_calls(announced=True)
+
+    def _read_calls(self, announced: bool) -> Step[None]:
+        reader = self.reader
+        yield from reader.spaces()
+        while (yield from reader.accept("{")) and (yield from self.read_call(announced)):
+            yield from reader.spaces()
+            yield from reader.accept(";", ",")
+            yield from reader.spaces()
+            reader.mark()
+        self.false_start()
+
+    @classmethod
+    def write_calls(cls, lark: Lark, calls: Calls) -> str:
+        call = cls.write_call(lark, calls)
+        tag = f"{lark.marker(TAG)}?" if lark.is_token(TAG) else ""
+        more = f'("; " {call})*' if calls.parallel else ""
+        return f"{tag} {call} {more}"
+
+    @classmethod
+    def write_text(cls, lark: Lark, calls: Calls) -> str:
+        return lark.text_without(("{", think.OPEN), escape(TAG))

@@ -1,0 +1,145 @@
+"""Llama 3.2 and 4: `[f(city="Oslo", days=2), g()]`.
+
+A call is sent whole, since only its closing bracket shows that it was one.
+"""
+
+import ast
+import json
+import warnings
+from typing import Any
+from urllib.parse import quote
+
+import msgspec
+
+from bulkhead.actors.grammars import GrammarError
+from bulkhead.actors.tokenizer.grammar.lark import Lark, Schema, escape, literal, relocate
+from bulkhead.actors.tokenizer.parsers import think
+from bulkhead.actors.tokenizer.parsers.base import BARE_NAME, Calls, Parser
+from bulkhead.actors.tokenizer.parsers.reader import Step
+
+START, END = "<|python_start|>", "<|python_end|>"
+
+_JSON_WORDS: dict[str, bool | None] = {"true": True, "false": False, "null": None}
+_LIST_KEYWORDS = {
+    *("type", "properties", "required", "additionalProperties"),
+    *("$defs", "definitions", "$schema", "$id", "$comment", "title", "description", "examples"),
+}
+"""What a list of arguments can honour at the top of a schema."""
+
+
+class Pythonic(Parser):
+    markers = (START, END)
+
+    def parse(self) -> Step[None]:
+        while marker := (yield from self.say_until("[", START, END)):
+            if marker != "[":
+                continue
+            if not (yield from self._read_call()):
+                self.false_start()
+                continue
+            yield from self._read_more_calls()
+
+    def _read_more_calls(self) -> Step[None]:
+        while True:
+            yield from self.reader.skip(",")
+            yield from self.reader.spaces()
+            if (yield from self.reader.accept("]")):
+                return (yield from self.reader.skip(END))
+            self.reader.mark()
+            if not (yield from self._read_call()):
+                return self.false_start()
+
+    def _read_call(self) -> Step[bool]:
+        reader, arguments = self.reader, {}
+        yield from reader.spaces()
+        name = yield from reader.span(BARE_NAME)
+        if name not in self.parsing.tools or not (yield from reader.accept("(")):
+            return False
+        while True:
+            yield from reader.spaces()
+            if (yield from reader.accept(")")):
+                break
+            key = yield from reader.span(BARE_NAME)
+            yield from reader.spaces()
+            if not key or not (yield from reader.accept("=")):
+                return False
+            yield from reader.spaces()
+            arguments[key] = _to_json((yield from reader.whole_value()))
+            if not arguments[key]:
+                return False
+            yield from reader.skip(",")
+        pairs = (f"{literal(key)}: {value}" for key, value in arguments.items())
+        self.reply.begin_call(name)
+        self.reply.add_arguments(f"{{{', '.join(pairs)}}}")
+        self.reply.end_call()
+        return True
+
+    @classmethod
+    def write_calls(cls, lark: Lark, calls: Calls) -> str:
+        call = lark.rule(
+            *(
+                f'{literal(name + "(")} {_write_arguments(lark, name, schema)} ")"'
+                for name, schema in calls.tools.items()
+            )
+        )
+        start, end = (f"{lark.marker(m)}?" if lark.is_token(m) else "" for m in (START, END))
+        more = f'(", " {call})*' if calls.parallel else ""
+        return f'{start} "[" {call} {more} "]" {end}'
+
+    @classmethod
+    def write_text(cls, lark: Lark, calls: Calls) -> str:
+        names = "|".join(map(escape, calls.tools))
+        return lark.text_without(("[", think.OPEN), rf"\[\s*({names})\(")
+
+
+def _to_json(text: str) -> str:
+    """Nothing, if `text` is not a literal that JSON can hold. No code is run."""
+    try:
+        try:
+            msgspec.json.decode(text)
+        except msgspec.DecodeError:
+            with warnings.catch_warnings(action="ignore"):  # about unknown escapes
+                value = ast.literal_eval(_JsonWords().visit(ast.parse(text, mode="eval")))
+            return json.dumps(value, ensure_ascii=False, allow_nan=False).encode().decode()
+        return text
+    except (SyntaxError, TypeError, ValueError, OverflowError, RecursionError, MemoryError):
+        return ""
+
+
+class _JsonWords(ast.NodeTransformer):
+    """Models mix JSON's constants into Python."""
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        return ast.Constant(_JSON_WORDS[node.id]) if node.id in _JSON_WORDS else node
+
+
+def _write_arguments(lark: Lark, tool: str, schema: Schema) -> str:
+    """The schema's properties in their order, each with a JSON value."""
+    properties, required = _properties(tool, schema)
+    definitions = {"tool": relocate(schema, "#/$defs/tool")}
+    # Built from the back: what may follow if no argument has been written yet, and if one has.
+    first = later = '""'
+    for key in reversed(properties):
+        pointer = quote(key.replace("~", "~0").replace("/", "~1"))
+        value = {"$defs": definitions, "$ref": f"#/$defs/tool/properties/{pointer}"}
+        argument = f"{literal(key + '=')} {lark.json(value)} {later}"
+        if key in required:
+            first, later = lark.rule(argument), lark.rule(f'", " {argument}')
+        else:
+            first, later = lark.rule(argument, first), lark.rule(f'", " {argument}', later)
+    return first
+
+
+def _properties(tool: str, schema: Schema) -> tuple[dict[str, Any], list[str]]:
+    properties, required = schema.get("properties", {}), schema.get("required", [])
+    if others := schema.keys() - _LIST_KEYWORDS:
+        raise GrammarError(f"{tool}: a pythonic call cannot enforce {', '.join(sorted(others))}")
+    if not isinstance(properties, dict) or not all(
+        k and BARE_NAME.fullmatch(k) for k in properties
+    ):
+        raise GrammarError(f"{tool}: a pythonic call needs properties with plain names")
+    if not isinstance(required, list) or not all(
+        isinstance(key, str) and key in properties for key in required
+    ):
+        raise GrammarError(f"{tool}: required must list some of the properties")
+    return properties, required
