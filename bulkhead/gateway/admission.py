@@ -36,6 +36,8 @@ def fit(prompt: Prompt, ids: Sequence[int], config: Config, capacity: int) -> Sa
         return Failure.invalid(fields.prompt, f"token {highest} is outside the model's vocabulary")
     max_tokens = min(sampling.max_tokens, capacity - length)
     if (scoring := sampling.scoring) is not None:
+        if (scoring.prompt_from or 0) > length + 1:
+            return Failure.invalid(fields.scores, f"is beyond the prompt's {length} tokens")
         if (scores := _prompt_positions(sampling, length) * scoring.width) > MAX_PROMPT_SCORES:
             return _too_many_scores(prompt, f"the prompt would have {scores}", MAX_PROMPT_SCORES)
         if not scores:

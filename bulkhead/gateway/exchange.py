@@ -60,6 +60,8 @@ class Exchange:
         self.body = bytearray()
         self.reply_headers: list[tuple[str, str]] = []
         """Sent with whatever the reply turns out to be."""
+        self.error_shape: Callable[[HttpError], object] | None = None
+        """Set for a route whose clients expect errors in a shape of their own."""
         self.status: int | None = None
         self.ended = False
         self._wire = wire
@@ -181,7 +183,8 @@ class Exchange:
             self._wire.drop()
             return
         self._last |= self._parser.their_state is not h11.DONE  # the rest will not be read
-        self.respond(error.body, error.status, error.headers)
+        body = error.body if self.error_shape is None else self.error_shape(error)
+        self.respond(body, error.status, error.headers)
 
     def begin_stream(self) -> None:
         self._chunked = self._parser.their_http_version != b"1.0"

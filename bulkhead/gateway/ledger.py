@@ -20,12 +20,11 @@ from bulkhead.gateway.orders import Cause, Client, Failure, Observer, Order, Pro
 from bulkhead.gateway.witness import Witness
 from bulkhead.messages.base import Epoch, Outgoing, Role, unpack
 from bulkhead.messages.config import Config
-from bulkhead.messages.faults import Interrupted, Involved, Verdict
+from bulkhead.messages.faults import Interrupted, Verdict
 from bulkhead.messages.lifecycle import PeerDown, PeerUp, ServerStatus, Shutdown
 from bulkhead.messages.requests import (
     Cancel,
     Decoded,
-    Encode,
     Encoded,
     EncodeRefused,
     Finish,
@@ -87,6 +86,11 @@ class Ledger:
     def idle(self) -> bool:
         """It holds nothing, and waits for nobody."""
         return not (self._requests or self._held or self._names) and self._witness.idle
+
+    @property
+    def isolating(self) -> bool:
+        """A suspect has the peers to itself."""
+        return bool(self._witness.suspects)
 
     @property
     def unsubmitted(self) -> int:
@@ -202,10 +206,10 @@ class Ledger:
     def _hand_over(self, request: Request) -> None:
         self._held.remove(request.id)
         request.handed_over = True
-        message = (
-            Generate(request.next_attempt(), request.text) if request.tokens else _encode(request)
-        )
-        self._outgoing.append((Role.TOKENIZER, message))
+        if request.tokens:
+            self._outgoing.append((Role.TOKENIZER, Generate(request.next_attempt(), request.text)))
+        else:
+            self._outgoing.append((Role.TOKENIZER, request.encoding(self.capacity_tokens)))
 
     def _hold(self, request: Request) -> None:
         request.handed_over = False
@@ -291,7 +295,7 @@ class Ledger:
     def _withdraw(self, request: Request) -> None:
         self._held.discard(request.id)
         if request.handed_over and request.id in self._witness.suspects:
-            self._witness.withdrawn.append(_involved(request))
+            self._witness.withdrawn.append(request.involved)
         if request.attempt >= 0:
             self._outgoing.append((Role.TOKENIZER, Cancel(request.id)))
 
@@ -329,7 +333,7 @@ class Ledger:
     def _recall(self, death: PeerDown, now: float) -> None:
         """Either death loses all that was handed over, since the survivor drops its half."""
         lost = [request for request in self._requests.values() if request.handed_over]
-        involved = [_involved(r) for r in lost if r.tokens or death.role is Role.TOKENIZER]
+        involved = [r.involved for r in lost if r.tokens or death.role is Role.TOKENIZER]
         involved += self._witness.withdrawn
         self._outgoing.append((Role.SUPERVISOR, Interrupted(death.epoch, involved)))
         for request in lost:
@@ -338,15 +342,3 @@ class Ledger:
         self._witness.saw_death(death, now, flowing=flowing)
         if death.role is Role.SCHEDULER:
             self.load = Load(seats=self._config.limits.rows)
-
-
-def _involved(request: Request) -> Involved:
-    prompt, progress = request.prompt, request.progress
-    return Involved(request.id, prompt.name, prompt.fingerprint, progress, progress + 1)
-
-
-def _encode(request: Request) -> Encode:
-    prompt = request.prompt
-    if isinstance(prompt.source, bytes):
-        return Encode(request.id, "", prompt.constraint, tokens=prompt.source, spell=prompt.spell)
-    return Encode(request.id, prompt.source, prompt.constraint, spell=prompt.spell)

@@ -12,9 +12,11 @@ from typing import Literal, Protocol, Self
 import attrs
 
 from bulkhead.messages.base import Packed
+from bulkhead.messages.faults import Involved
 from bulkhead.messages.requests import (
     Chat,
     Constraint,
+    Encode,
     Finish,
     Output,
     RequestId,
@@ -121,6 +123,18 @@ class Request:
         if self.finish is not None:
             return "aborted" if self.finish.reason == "abort" else "finished"
         return "cancelled" if self.failure is None else "failed"
+
+    @property
+    def involved(self) -> Involved:
+        """How it is named in the account of a peer's death."""
+        prompt, progress = self.prompt, self.progress
+        return Involved(self.id, prompt.name, prompt.fingerprint, progress, progress + 1)
+
+    def encoding(self, capacity_tokens: int) -> Encode:
+        source, constraint = self.prompt.source, self.prompt.constraint
+        text, tokens = ("", source) if isinstance(source, bytes) else (source, None)
+        most = capacity_tokens if self.prompt.spell else 0  # a longer prompt will be refused
+        return Encode(self.id, text, constraint, tokens=tokens, spell_up_to=most)
 
     def next_attempt(self) -> Submit:
         self.attempt += 1

@@ -1,10 +1,11 @@
 """A route, as data: the router, the guard and the OpenAPI document all read the same table."""
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import attrs
 
+from bulkhead.gateway.errors import HttpError
 from bulkhead.gateway.server import Handler
 
 JSON = "application/json"
@@ -34,6 +35,8 @@ class Route:
     query: Mapping[str, object] = attrs.field(factory=dict)
     """The type of each parameter."""
     streams: bool = False
+    error_shape: Callable[[HttpError], object] | None = None
+    """If its errors are not `ErrorBody`s."""
 
     @property
     def methods(self) -> list[str]:

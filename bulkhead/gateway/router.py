@@ -10,13 +10,14 @@ from bulkhead.gateway.guard import Guard
 from bulkhead.gateway.intake import Intake
 from bulkhead.gateway.ops.journal import Journal
 from bulkhead.gateway.route import Access, Route
+from bulkhead.messages.config import Config
 
 
 class Router:
-    def __init__(self, routes: Iterable[Route], guard: Guard, journal: Journal) -> None:
-        self._guard = guard
+    def __init__(self, routes: Iterable[Route], config: Config, journal: Journal) -> None:
+        self._guard = Guard(config.gateway)
         self._journal = journal
-        self._intake = Intake()
+        self._intake = Intake(config.limits.context_tokens)
         self._exact: dict[str, Route] = {}
         self._prefixed: dict[str, Route] = {}
         for route in routes:
@@ -49,6 +50,7 @@ class Router:
         return self._exact.get(path) or next(under, None)
 
     async def _receive(self, route: Route, exchange: Exchange) -> None:
+        exchange.error_shape = route.error_shape
         self._guard.check(exchange, route.access)
         allowed = ["GET", "HEAD"] if route.methods == ["GET"] else route.methods
         if exchange.method not in allowed:

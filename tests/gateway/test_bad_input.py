@@ -5,11 +5,27 @@ import random
 
 from bulkhead.gateway import bodies
 from bulkhead.gateway.errors import HttpError
-from bulkhead.gateway.protocols import chat, completions, generate
+from bulkhead.gateway.protocols import generate
+from bulkhead.gateway.routes import DIALECTS
 from bulkhead.testing import make_config
-from tests.gateway.rig import CHAT, COMPLETIONS, GENERATE, HELLO, LENGTH, gateway
+from tests.gateway.rig import (
+    CHAT,
+    COMPLETIONS,
+    GENERATE,
+    HELLO,
+    LENGTH,
+    MESSAGES,
+    RESPONSES,
+    gateway,
+)
 
-VALID = {CHAT: {"messages": HELLO}, COMPLETIONS: {"prompt": "hi"}, GENERATE: {"input_ids": [5]}}
+VALID = {
+    CHAT: {"messages": HELLO},
+    COMPLETIONS: {"prompt": "hi"},
+    GENERATE: {"input_ids": [5]},
+    RESPONSES: {"input": "hi"},
+    MESSAGES: {"messages": HELLO, "max_tokens": 9},
+}
 HALF = "\ud83d"
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 DEEP = json.loads('{"a":' * 101 + "0" + "}" * 101)
@@ -80,6 +96,15 @@ BAD_FIELDS = [
     (CHAT, "chat_template_kwargs", [[], DEEP]),
     (CHAT, "reasoning_effort", ["some"]),
     (CHAT, "continue_final_message", [True]),
+    (RESPONSES, "input", [None, [], [5], [{"type": "item_reference", "id": "x"}]]),
+    (RESPONSES, "input", [[{"role": "user", "content": [{"type": "input_image"}]}]]),
+    (RESPONSES, "previous_response_id", ["resp_1"]),
+    (RESPONSES, "background", [True]),
+    (RESPONSES, "truncation", ["auto"]),
+    (RESPONSES, "tools", [[{"type": "web_search"}]]),
+    (RESPONSES, "text", [{"verbosity": "low"}, {"format": {"type": "grammar"}}]),
+    (RESPONSES, "max_output_tokens", [0]),
+    (RESPONSES, "n", [2, True]),
 ]
 
 
@@ -141,12 +166,8 @@ async def test_null_unknown_and_neutral_fields_are_tolerated():
 def test_no_value_of_any_field_raises_anything_but_a_400():
     rng, config = random.Random(0), make_config()
     atoms = [None, True, 0, -1, 5, 2**63, 10**400, 0.5, float("nan"), "", "user", HALF, " - at `$."]
-    routes = [
-        (chat.parse_chat, chat.ChatBody, CHAT),
-        (completions.parse_completion, completions.CompletionBody, COMPLETIONS),
-        (generate.parse_generate, generate.GenerateBody, GENERATE),
-    ]
-    keys = [*generate.SamplingParams.__struct_fields__, "role", "content", "type", "text"]
+    nested = ["role", "content", "type", "text", "name", "function", "schema", "format", "5"]
+    keys = [*generate.SamplingParams.__struct_fields__, *nested * 3]
 
     def value(depth):
         match rng.randrange(4 if depth else 1):
@@ -157,9 +178,9 @@ def test_no_value_of_any_field_raises_anything_but_a_400():
         return rng.choice(atoms)
 
     for _ in range(20_000):
-        parse, shape, path = rng.choice(routes)
+        path, parse, shape, _ = rng.choice(DIALECTS)
         body = json.dumps({**VALID[path], rng.choice(shape.__struct_fields__): value(3)})
         try:
-            parse(bodies.parse(body.encode()), config)
+            parse(bodies.parse(body.encode()), config, "")
         except HttpError as error:
             assert (error.status, bool(error.field)) == (400, True), body

@@ -2,7 +2,6 @@
 
 import openai
 import pytest
-import trio
 
 from bulkhead.messages.base import pack
 from bulkhead.messages.requests import (
@@ -16,22 +15,10 @@ from bulkhead.messages.requests import (
     Sampling,
     TextOptions,
 )
+from tests.gateway.protocols.script import with_openai
 from tests.gateway.rig import CHAT, COMPLETIONS, GENERATE, HELLO, LENGTH, gateway
 
 AWKWARD = ['a"', "", "\\\n\n", "🦩 %b", '""']
-
-
-async def with_openai(rig, call, script):
-    """Runs `call(client)` in a thread while `script()` plays the peers."""
-
-    def in_thread():
-        url = f"http://127.0.0.1:{rig.port}/v1"
-        with openai.OpenAI(base_url=url, api_key="none", max_retries=0, timeout=20) as client:
-            return call(client)
-
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(script)
-        return await trio.to_thread.run_sync(in_thread)
 
 
 @pytest.mark.parametrize("stream", [False, True])

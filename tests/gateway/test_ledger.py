@@ -19,7 +19,9 @@ from bulkhead.messages.requests import (
     Linked,
     Load,
     Output,
+    Parsing,
     Sampling,
+    Service,
 )
 from bulkhead.testing import make_config
 
@@ -46,11 +48,25 @@ class Listener:
         self.endings.append(failure)
 
 
+@attrs.define
+class Watcher:
+    tokens: list = attrs.field(factory=list)
+    endings: list = attrs.field(factory=list)
+
+    def produced(self, request, output, now):
+        self.tokens += output.tokens
+
+    def ended(self, request):
+        assert request.ended_at is not None
+        self.endings.append((request.prompt.name, request.outcome))
+
+
 class Desk:
     """A linked ledger. Each method returns the messages that it caused."""
 
     def __init__(self, pool_tokens=1024, **sections):
-        self.ledger = Ledger(make_config(**sections), epoch=7)
+        self.watcher = Watcher()
+        self.ledger = Ledger(make_config(**sections), 7, self.watcher, lambda: self.now)
         self.now = 0.0
         self.epochs = {Role.TOKENIZER: 1, Role.SCHEDULER: 2}
         self.clients, self.orders = {}, {}
@@ -276,6 +292,65 @@ def test_shutdown_fails_each_order_once_and_refuses_the_next():
     assert desk.failure("a").message == desk.failure("b").message == "budget spent"
 
 
+def test_a_later_attempt_keeps_what_encoding_decided_and_adds_to_the_counts():
+    desk = Desk()
+    desk.admit("a", "text", priority=4)
+    desk.now = 1.0
+    [first] = desk.tell(Encoded(FIRST, IDS, "grammar", Parsing()))
+    desk.tell(token(FIRST, 0, 0, service=Service(0.5, 1), reasoning_tokens=1))
+    desk.kill(Role.SCHEDULER)
+    [again] = desk.replace(Role.SCHEDULER)
+    assert (again.submit.sampling, again.text) == (first.submit.sampling, first.text)
+    assert (again.submit.sampling.grammar, again.submit.priority) == ("grammar", 4)
+    assert again.text.parsing == Parsing()
+    desk.now = 3.0
+    desk.tell(token(FIRST, 1, 1, service=Service(0.25, 0)))
+    desk.tell(token(FIRST, 1, 2, service=Service(0.25, 2), finish=Finish("length")))
+    [request] = desk.clients["a"].requests
+    assert (request.queued_s, request.preemptions, request.reasoning_tokens) == (0.75, 3, 1)
+    assert (request.arrived_at, request.first_token_at, request.ended_at) == (0.0, 1.0, 3.0)
+
+
+def test_an_abort_finishes_the_names_that_match_wherever_they_are():
+    desk = Desk()
+    desk.admit("job-running")
+    desk.admit("job-encoding", "text")
+    desk.admit("other")
+    desk.ledger.abort("job")
+    assert desk.tell(token(FIRST, 0, 0)) == [Cancel(FIRST)]
+    assert desk.tell(Encoded(FIRST + 1, IDS)) == []
+    for name in ("job-running", "job-encoding"):
+        client = desk.clients[name]
+        assert (client.endings, client.tokens) == (["completed"], [])
+        assert client.requests[0].finish == Finish("abort")
+    desk.kill(Role.SCHEDULER)
+    desk.ledger.abort(None)
+    assert submits(desk.replace(Role.SCHEDULER)) == []
+    assert desk.ledger.idle
+
+
+def test_the_observer_hears_of_each_end_once():
+    desk = Desk()
+    for name in "abcde":
+        desk.admit(name)
+    desk.tell(token(FIRST, 0, 0), token(FIRST, 0, 1, finish=Finish("length")))
+    desk.tell(token(FIRST + 1, 0, 0, finish=Finish("expired")))
+    desk.ledger.abort("c")
+    desk.admit("f", b"")
+    for order in desk.orders.values():
+        desk.ledger.cancel(order)
+    assert desk.failure("b").cause is Cause.UNAVAILABLE
+    assert desk.watcher.tokens == [100, 101]
+    assert desk.watcher.endings == [
+        ("a", "finished"),
+        ("b", "failed"),
+        ("c", "aborted"),
+        ("f", "failed"),
+        ("d", "cancelled"),
+        ("e", "cancelled"),
+    ]
+
+
 @pytest.mark.parametrize("seed", range(100))
 def test_every_order_ends_once_with_its_tokens_whatever_dies(seed):
     rng, desk = random.Random(seed), Desk()
@@ -318,7 +393,7 @@ def test_every_order_ends_once_with_its_tokens_whatever_dies(seed):
     while running or in_transit:
         step()
 
-    assert desk.ledger.live == 0
+    assert (desk.ledger.live, len(desk.watcher.endings)) == (0, 40)
     for name, client in desk.clients.items():
         assert client.endings == ([] if name in cancelled else ["completed"])
         assert client.tokens == list(range(100, 108))[: len(client.tokens)]

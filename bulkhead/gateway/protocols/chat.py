@@ -187,6 +187,6 @@ def _tool_calls(deltas: Iterable[ToolCallDelta]) -> list[Fields]:
         call: Fields = {"index": index, "function": function}
         if parts[0].name is not None:
             function["name"] = parts[0].name
-            call.update(id=conversation.call_id("call"), type="function")
+            call.update(id=f"call_{uuid.uuid4().hex[:24]}", type="function")
         calls.append(call)
     return calls

@@ -16,7 +16,7 @@ ANY_OBJECT = Constraint("json_schema", '{"type":"object"}')
 GrammarText: TypeAlias = Annotated[str, msgspec.Meta(max_length=MAX_DOCUMENT_BYTES)]
 
 
-class NamedSchema(msgspec.Struct):
+class NamedSchema(msgspec.Struct, omit_defaults=True):
     name: str | None = None
     description: str | None = None
     schema: Document | None = None

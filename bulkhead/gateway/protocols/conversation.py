@@ -1,6 +1,5 @@
 """What the three chat dialects share: from turns, tools and template options to a `Chat`."""
 
-import uuid
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Literal, Protocol, TypeAlias
 
@@ -111,24 +110,25 @@ class ConversationBody(Body, kw_only=True):
 
 
 @attrs.define
-class AssistantTurn:
-    """Gathers the parts of one message, for dialects that list them separately."""
+class Draft:
+    """Gathers the parts of a message, for dialects that list them separately."""
 
     texts: list[str] = attrs.field(factory=list)
     thoughts: list[str] = attrs.field(factory=list)
     calls: list[ToolCall] = attrs.field(factory=list)
 
-    def message(self) -> ChatMessage:
-        reasoning, calls = "".join(self.thoughts) or None, tuple(self.calls)
-        return ChatMessage("assistant", "".join(self.texts), reasoning=reasoning, tool_calls=calls)
+    def flush(self, role: str) -> list[ChatMessage]:
+        """The message, if it has any part. The draft is then empty again."""
+        if not (self.texts or self.thoughts or self.calls):
+            return []
+        text, reasoning = "".join(self.texts), "".join(self.thoughts) or None
+        message = ChatMessage(role, text, reasoning=reasoning, tool_calls=tuple(self.calls))
+        self.texts, self.thoughts, self.calls = [], [], []
+        return [message]
 
 
 def text_of(content: str | Iterable[Text] | None) -> str:
     return content if isinstance(content, str) else "".join(part.text for part in content or ())
-
-
-def call_id(prefix: str) -> str:
-    return f"{prefix}_{uuid.uuid4().hex[:24]}"
 
 
 def template_role(role: str) -> str:

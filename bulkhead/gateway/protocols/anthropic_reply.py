@@ -1,0 +1,112 @@
+"""A message of `/v1/messages`, the events that build it, and Anthropic's shape of an error."""
+
+import attrs
+import msgspec
+
+from bulkhead.gateway.bodies import Fields
+from bulkhead.gateway.errors import HttpError
+from bulkhead.gateway.protocols.blocks import Block, BlockFormat, named_event
+from bulkhead.gateway.protocols.usage import Usage, timings
+
+_DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+
+
+def error_body(error: HttpError) -> Fields:
+    kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": error.body.error.message}}
+
+
+@attrs.define
+class MessagesFormat(BlockFormat):
+    _name: str
+    _model: str
+    _hide_thinking: bool
+
+    def whole(self) -> object:
+        content = [self._content(block) for block in self._blocks]
+        return self._message(content) | self._ending() | {"timings": timings([self._request])}
+
+    def fail(self, error: HttpError) -> bytes:
+        return named_event("error", error_body(error))
+
+    def _start(self) -> bytes:
+        return named_event("message_start", {"message": self._message([])})
+
+    def _open(self, block: Block) -> bytes:
+        fields = {"index": block.index, "content_block": self._content(block)}
+        return named_event("content_block_start", fields)
+
+    def _delta(self, block: Block, text: str) -> bytes:
+        if block.kind == "reasoning" and self._hide_thinking:
+            return b""
+        kind, key = _DELTAS[block.kind]
+        fields = {"index": block.index, "delta": {"type": kind, key: text}}
+        return named_event("content_block_delta", fields)
+
+    def _close(self, block: Block) -> bytes:
+        return named_event("content_block_stop", {"index": block.index})
+
+    def _stop(self) -> bytes:
+        fields = {"delta": self._ending(), "usage": self._usage()}
+        delta = named_event("message_delta", {**fields, "timings": timings([self._request])})
+        return delta + named_event("message_stop", {})
+
+    def _content(self, block: Block) -> Fields:
+        if block.kind == "text":
+            return {"type": "text", "text": block.text}
+        if block.kind == "reasoning":
+            thinking = "" if self._hide_thinking else block.text
+            return {"type": "thinking", "thinking": thinking, "signature": ""}
+        call = {"id": f"toolu_{block.key}", "name": block.tool, "input": _input(block.text)}
+        return {"type": "tool_use", **call}
+
+    def _message(self, content: list[Fields]) -> Fields:
+        return {
+            "id": self._name,
+            "type": "message",
+            "role": "assistant",
+            "model": self._model,
+            "content": content,
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": self._usage(),
+        }
+
+    def _ending(self) -> Fields:
+        finish = self._request.finish
+        assert finish is not None
+        if finish.reason == "stop" and isinstance(finish.matched, str):
+            return {"stop_reason": "stop_sequence", "stop_sequence": finish.matched}
+        reason = {"length": "max_tokens", "tool_calls": "tool_use"}.get(finish.reason, "end_turn")
+        return {"stop_reason": reason, "stop_sequence": None}
+
+    def _usage(self) -> Fields:
+        used = Usage.of([self._request])
+        return {
+            "input_tokens": used.prompt - used.cached,  # clients add the three up
+            "cache_read_input_tokens": used.cached,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": used.output,
+            "output_tokens_details": {"thinking_tokens": used.reasoning},
+        }
+
+
+def _input(arguments: str) -> object:
+    """It must be an object, even if the call was cut off."""
+    try:
+        return msgspec.json.decode(arguments, type=dict)
+    except (msgspec.DecodeError, RecursionError):
+        return {}
