@@ -1,0 +1,1 @@
+"""Batch generation for Python programs: the same actors, with no HTTP. See docs/engine.md."""

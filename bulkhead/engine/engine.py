@@ -1,0 +1,169 @@
+"""`bulkhead.Engine`."""
+
+import argparse
+import json
+import os
+import queue
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, NoReturn, Self
+
+import msgspec
+from tqdm import tqdm
+
+from bulkhead.cli import serve
+from bulkhead.cli.resolution import resolve_flags
+from bulkhead.engine.clerk import Result, Task
+from bulkhead.engine.host import Background
+from bulkhead.gateway import bodies
+from bulkhead.gateway.errors import HttpError
+from bulkhead.gateway.protocols.generate import parse_generate
+from bulkhead.messages.config import Config, StartError
+
+POLL_S = 0.2
+
+PER_PROMPT_FIELDS = ("sampling_params", "return_logprob", "logprob_start_len", "top_logprobs_num")
+
+
+class Engine:
+    """A model, served to this program alone. Any thread may call `generate`.
+
+    Keywords are the flags of `bulkhead serve`, as in `Engine(path, page_size=64)`.
+    A bad one raises `ValueError`, and a model that cannot start, `RuntimeError`.
+    """
+
+    def __init__(self, model_path: str | os.PathLike[str], **flags: object) -> None:
+        self._config = _configure({"model_path": os.fspath(model_path), **flags, "port": 0})
+        self._background = Background(self._config)
+        self._finalize = weakref.finalize(self, self._background.stop)
+        try:
+            self._background.settled.wait()
+            self._check_alive()
+        except BaseException:
+            self.shutdown()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    def shutdown(self) -> None:
+        """Ends the actors and frees the device. It also happens when the program exits."""
+        self._finalize()
+
+    def generate(
+        self,
+        prompt: str | Sequence[str] | None = None,
+        sampling_params: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+        *,
+        input_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
+        return_logprob: bool | Sequence[bool] = False,
+        logprob_start_len: int | Sequence[int] = -1,
+        top_logprobs_num: int | Sequence[int] = 0,
+        priority: int = 0,
+        progress: bool = True,
+    ) -> Any:
+        """Takes and returns what `/generate` does: a result, or a list for a batch or `n` above 1.
+
+        A bad setting raises `ValueError` before any work. A prompt that fails later, such as one
+        that is too long, has a `finish_reason` of type "abort" and costs the others nothing.
+        """
+        self._check_alive()
+        fields = {
+            "text": prompt,
+            "input_ids": input_ids,
+            "sampling_params": sampling_params,
+            "return_logprob": return_logprob,
+            "logprob_start_len": logprob_start_len,
+            "top_logprobs_num": top_logprobs_num,
+            "priority": priority,
+        }
+        fields = msgspec.to_builtins(fields, enc_hook=_plain)
+        source = "text" if input_ids is None else "input_ids"
+        given = fields[source]
+        batch = isinstance(given, list | tuple) and not any(isinstance(e, int) for e in given)
+        done: queue.SimpleQueue[Task] = queue.SimpleQueue()
+        singles = _split(fields, source) if batch else [("", fields)]
+        tasks = [self._task(place, single, done) for place, single in singles]
+        self._run(tasks, done, progress=progress and batch)
+        results: list[Result] = [result for task in tasks for result in task.results]
+        return results if batch or len(results) > 1 else results[0]
+
+    def _task(self, place: str, fields: dict[str, Any], done: "queue.SimpleQueue[Task]") -> Task:
+        try:
+            return Task(parse_generate(bodies.parse(_as_json(fields)), self._config), done)
+        except HttpError as error:
+            raise ValueError(f"{place}{error}") from None
+
+    def _run(self, tasks: list[Task], done: "queue.SimpleQueue[Task]", *, progress: bool) -> None:
+        background, left = self._background, len(tasks)
+        background.call_soon(partial(background.clerk.submit, tasks))
+        try:
+            with tqdm(desc="Generating", total=left, unit="prompt", disable=not progress) as bar:
+                while left:
+                    self._check_alive()
+                    with suppress(queue.Empty):
+                        done.get(timeout=POLL_S)
+                        left -= 1
+                        bar.update()
+        except BaseException:  # Ctrl-C must not leave the work running
+            background.call_soon(partial(background.clerk.withdraw, tasks))
+            raise
+
+    def _check_alive(self) -> None:
+        if self._background.error is not None:
+            raise RuntimeError(self._background.error)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(message)
+
+
+def _configure(flags: Mapping[str, object]) -> Config:
+    words = []
+    for name, value in flags.items():
+        flag = f"--{name.replace('_', '-')}"
+        if isinstance(value, Mapping):
+            value = _as_json(value).decode()
+        if value is not None and value is not False:
+            words.append(flag if value is True else f"{flag}={value}")
+    parser = _Parser()
+    serve.add_arguments(parser)
+    try:
+        return resolve_flags(parser.parse_args(words))
+    except StartError as error:
+        raise ValueError(str(error)) from None
+
+
+def _split(fields: dict[str, Any], source: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The fields of each prompt of a batch, with the words that name it in an error."""
+    count = len(fields[source])
+    lists = [
+        name for name in (source, *PER_PROMPT_FIELDS) if isinstance(fields[name], list | tuple)
+    ]
+    for name in lists:
+        if len(fields[name]) != count:
+            raise ValueError(f"{name}: has {len(fields[name])} entries for {count} prompts")
+    for index in range(count):
+        yield f"prompt {index}: ", fields | {name: fields[name][index] for name in lists}
+
+
+def _plain(value: Any) -> object:
+    """NumPy's arrays and numbers, torch's tensors, and ranges."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Sequence):
+        return list(value)
+    raise ValueError(f"a {type(value).__name__} is not a prompt or a setting")
+
+
+def _as_json(value: object) -> bytes:
+    # Not msgspec, which would write a NaN as null and so as "the default".
+    return json.dumps(value).encode()
