@@ -20,14 +20,24 @@ def choose_gpu(device: Literal["auto", "cuda", "cpu"], gpu_id: int) -> Gpu | Non
     if device == "cpu":
         return None
     gpus = machine.find_gpus()
-    if gpus and machine.torch_has_cuda():
-        if gpu_id >= len(gpus):
-            raise StartError(f"--base-gpu-id {gpu_id}: the last visible GPU is {len(gpus) - 1}")
+    if gpus and gpu_id >= len(gpus):
+        raise StartError(f"--base-gpu-id {gpu_id}: the last visible GPU is {len(gpus) - 1}")
+    reason = _gpu_obstacle(gpus[gpu_id]) if gpus else "no NVIDIA GPU is visible"
+    if reason is None:
         return gpus[gpu_id]
-    reason = "the installed torch is not a CUDA build" if gpus else "no NVIDIA GPU is visible"
     if device == "cuda":
         raise StartError(f"--device cuda: {reason}")
     log.log(logging.WARNING if gpus else logging.INFO, "serving on the CPU: %s", reason)
+    return None
+
+
+def _gpu_obstacle(gpu: Gpu) -> str | None:
+    if (built_for := machine.torch_cuda_version()) is None:
+        return "the installed torch is not a CUDA build"
+    if built_for > (newest := gpu.driver_cuda_version):
+        return f"torch is built for CUDA {built_for}, and the driver runs only CUDA {newest}"
+    if not machine.can_build_extensions():
+        return "Triton needs a C compiler and Python.h (on Debian, gcc and python3-dev)"
     return None
 
 

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import re
 import shutil
+import sysconfig
 from pathlib import Path
 
 import attrs
@@ -17,6 +18,8 @@ _CAPABILITY_MINOR = 76
 class Gpu:
     memory_bytes: int
     capability: tuple[int, int]
+    driver_cuda_version: int
+    """The newest major version of CUDA that its driver runs."""
 
 
 def find_gpus() -> list[Gpu]:
@@ -37,19 +40,29 @@ def _describe(driver: ctypes.CDLL, ordinal: int) -> Gpu:
     driver.cuDeviceTotalMem_v2(ctypes.byref(memory), device)
     driver.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device)
     driver.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)
-    return Gpu(memory.value, (major.value, minor.value))
+    driver.cuDriverGetVersion(ctypes.byref(version := ctypes.c_int()))
+    return Gpu(memory.value, (major.value, minor.value), version.value // 1000)
 
 
 def is_installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 
 
-def torch_has_cuda() -> bool:
+def torch_cuda_version() -> int | None:
+    """The major version of CUDA that torch was built for, if it was."""
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
-        return False
+        return None
     build = Path(spec.origin).with_name("version.py").read_text()
-    return re.search(r"""^cuda\b[^=]*= *['"]""", build, re.MULTILINE) is not None
+    found = re.search(r"""^cuda\b[^=]*= *['"](\d+)""", build, re.MULTILINE)
+    return int(found[1]) if found else None
+
+
+def can_build_extensions() -> bool:
+    """Triton compiles a small C module for each kernel that it launches."""
+    compilers = os.environ.get("CC", "cc"), "gcc", "clang"
+    header = Path(sysconfig.get_path("include"), "Python.h")
+    return any(map(shutil.which, compilers)) and header.exists()
 
 
 def has_nvcc() -> bool:

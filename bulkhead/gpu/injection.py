@@ -23,7 +23,7 @@ SPIN_CYCLES = 8 * 10**9
 class Injector:
     _prepared: Prepared
     poison_tokens: set[int] = attrs.field(factory=set)
-    _prompts: dict[int, bytes] = attrs.field(factory=dict)
+    _prompts: dict[int, memoryview] = attrs.field(factory=dict)
     _spoil_logits: bool = False
 
     def inject(self, request: Inject) -> None:
@@ -37,7 +37,9 @@ class Injector:
 
     def before_forward(self, step: Step) -> None:
         for admission in step.admissions:
-            self._prompts[admission.row] = admission.tokens[: 4 * admission.prompt_length]
+            self._prompts[admission.row] = memoryview(admission.tokens)[
+                : 4 * admission.prompt_length
+            ]
         if self.poison_tokens:
             prompts = b"".join(self._prompts.get(row, b"") for row in unpack(step.rows))
             if np.isin(np.frombuffer(prompts, np.int32), list(self.poison_tokens)).any():

@@ -22,6 +22,8 @@ from bulkhead.messages.config import Limits
 from bulkhead.messages.steps import RESERVED_PAGE, Admission, Step
 
 Ints = NDArray[np.int64]
+Run = tuple[int, NDArray[np.int32]]
+"""Consecutive values of the tables, and where they start."""
 
 
 class BadBatch(Exception):
@@ -56,7 +58,7 @@ class Rows:
         self._length_upper_bounds = np.zeros(count, np.int64)
         self._admitted = np.zeros(count, np.int64)
 
-        # The tables share one tensor, so that all of a step's edits are a single scatter.
+        # The tables share one tensor, so that all of a step's small edits are a single scatter.
         shapes: dict[str, tuple[int, ...]] = dict.fromkeys(_SCALARS, (count,))
         shapes |= {"keys": (count, 2), "pages": self.host_pages.shape}
         shapes |= {"tokens": (count, limits.context_tokens + 1)}
@@ -72,12 +74,20 @@ class Rows:
 
     def apply(self, step: Step, pool_pages: int) -> HostBatch:
         """Checks the step, and queues its edits on the device."""
-        edits = [edit for each in step.admissions for edit in self._admit(each, pool_pages)]
+        admitted = [self._admit(each, pool_pages) for each in step.admissions]
+        edits = [settings for settings, _ in admitted]
         if step.page_edits:
             rows, indices, pages = _ints(step.page_edits).reshape(-1, 3).T
             edits.append(self._edit_pages(rows, indices, pages, pool_pages))
         batch = self._check(_ints(step.rows), _ints(step.counts))
         self._length_upper_bounds[batch.rows] = batch.length_upper_bounds
+
+        if runs := [run for _, runs in admitted for run in runs]:
+            uploaded = upload(np.concatenate([run for _, run in runs]), self._flat.device)
+            for (start, _), run in zip(
+                runs, uploaded.split([len(run) for _, run in runs]), strict=True
+            ):
+                self._flat[start : start + len(run)] = run
         if edits:
             places, values = upload(np.concatenate(edits, axis=1), self._flat.device)
             self._flat[places] = values.int()
@@ -91,18 +101,23 @@ class Rows:
             np.concatenate([batch.length_upper_bounds, ones]),
         )
 
-    def _admit(self, admission: Admission, pool_pages: int) -> list[Ints]:
-        row, tokens, pages = admission.row, _ints(admission.tokens), _ints(admission.pages)
-        limits, sampling = self._limits, admission.sampling
+    def _admit(self, admission: Admission, pool_pages: int) -> tuple[Ints, list[Run]]:
+        """Its settings as scattered edits, and its tokens and pages as runs."""
+        row, limits, sampling = admission.row, self._limits, admission.sampling
+        tokens, pages = (np.frombuffer(e, np.int32) for e in (admission.tokens, admission.pages))
+        unread = 0 if sampling.penalized else admission.computed  # only penalties look back
         _require_within("row", np.array([row]), 0, limits.rows)
-        _require_within("token", tokens, 0, self._vocab_size)
+        _require_within("token", tokens[unread:], 0, self._vocab_size)
         named = [*sampling.stop_token_ids, *(token for token, _ in sampling.logit_bias)]
         if scoring := sampling.scoring:
             named += [*scoring.token_ids, max(scoring.top - 1, 0)]
         _require_within("a setting's token", np.array(named), 0, self._vocab_size)
         _require(len(tokens) <= limits.context_tokens, "a request is longer than the context")
         _require(0 <= admission.computed < len(tokens), "a request has nothing to compute")
-        self._page_counts[row] = 0
+        _require(len(pages) <= limits.row_pages, "a request has more pages than a row")
+        _require_within("page", pages, RESERVED_PAGE + 1, pool_pages)
+        self.host_pages[row, : len(pages)] = pages
+        self._page_counts[row] = len(pages)
         self._length_upper_bounds[row] = admission.computed
         self._admitted[row] = len(tokens)
 
@@ -112,12 +127,14 @@ class Rows:
             *(sampling.temperature, sampling.top_p, sampling.min_p),
         )
         key = hashlib.blake2b(struct.pack("<qq", sampling.seed, sampling.choice), digest_size=8)
-        first_token = self._starts["tokens"] + row * (limits.context_tokens + 1)
-        return [
-            np.stack([[self._starts[name] + row for name in _SCALARS], _ints(scalars)]),
-            np.stack([self._starts["keys"] + 2 * row + np.arange(2), _ints(key.digest())]),
-            np.stack([first_token + np.arange(len(tokens)), tokens]),
-            self._edit_pages(np.full_like(pages, row), np.arange(len(pages)), pages, pool_pages),
+        starts = self._starts
+        places = [
+            *(starts[name] + row for name in _SCALARS),
+            *(starts["keys"] + 2 * row + i for i in (0, 1)),
+        ]
+        return np.stack([places, _ints(scalars + key.digest())]), [
+            (starts["tokens"] + row * (limits.context_tokens + 1) + unread, tokens[unread:]),
+            (starts["pages"] + row * limits.row_pages, pages),
         ]
 
     def _edit_pages(self, rows: Ints, indices: Ints, pages: Ints, pool_pages: int) -> Ints:
@@ -164,7 +181,7 @@ def _require(condition: bool | np.bool_, problem: str) -> None:
         raise BadBatch(problem)
 
 
-def _require_within(what: str, values: Ints, low: int, high: int) -> None:
+def _require_within(what: str, values: NDArray[np.integer], low: int, high: int) -> None:
     if len(values) and not (low <= values.min() and values.max() < high):
         stray = values[(values < low) | (values >= high)][0]
         raise BadBatch(f"{what} {stray} is outside [{low}, {high})")

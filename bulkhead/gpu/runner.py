@@ -93,20 +93,20 @@ class Runner:
         return Drawn(Download.start(drawn), forward.scores + scores)
 
     def verify(self, request: Verify) -> Tensor:
-        """Those of the pages in which some slot does not hold what the scheduler believes."""
+        """For each page, whether some slot does not hold what the scheduler believes."""
         page_size = self._config.limits.page_size
         pages, starts, tokens = (
             upload(np.frombuffer(packed, np.int32).copy(), self._device)
             for packed in (request.pages, request.positions, request.tokens)
         )
         if not len(pages):
-            return pages
+            return pages.bool()
         within = torch.arange(page_size, dtype=torch.int32, device=self._device)
         slots = (pages[:, None].long() * page_size + within).flatten()
         positions = (starts[:, None] + within).flatten()
         found = self._kernels.checksum(self.pool.words, slots, tokens, positions)
         wrong = (found != self.pool.checksums[slots]) & (tokens >= 0)
-        return pages[wrong.view(-1, page_size).any(dim=1)]
+        return wrong.view(-1, page_size).any(dim=1)
 
     def capture_graphs(self, pool: KVPool) -> None:
         """Moves to `pool` without touching it, so a standby can do this on a read-only mapping."""

@@ -1,6 +1,7 @@
 """How large the KV pool may be."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import attrs
@@ -33,6 +34,8 @@ def gpu_pool_tokens(
 ) -> int:
     fraction, cap = config.executor.memory_fraction, config.executor.max_total_tokens
     room = memory.free - standbys * memory.executor_peak - SLACK_BYTES
+    if cap is not None:  # a reload asks for the pool it had, and measures a little differently
+        room += SLACK_BYTES // 2
     wanted = room if fraction is None else int(fraction * memory.total) - memory.weights
     tokens = shape.tokens_in(wanted) if cap is None else min(cap, shape.tokens_in(wanted))
     if tokens > 0 and shape.bytes_for(tokens) <= room:
@@ -75,11 +78,11 @@ def cpu_pool_tokens(config: DeviceConfig, shape: PoolShape, weights: int, total:
 
 def host_memory_bytes() -> int:
     """The machine's memory, or the container's if that is less."""
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    try:
-        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    except (OSError, ValueError):  # no such group, or "max"
-        return total
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for name in "memory.max", "memory/memory.limit_in_bytes":
+        with suppress(OSError, ValueError):  # the other version of cgroups, or "max"
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limits)
 
 
 def gib(size: int) -> str:

@@ -18,6 +18,9 @@ from bulkhead.messages.steps import RESERVED_PAGE, Admission, Step, Verify
 CPU_PREFILL_TOKENS = 32
 """A CPU compiles nothing and its memory is not planned, so it only needs a step to time."""
 
+KV_READ_COST = 6
+"""A byte of KV against one of weights: on a CPU, where it is gathered first, up to six times."""
+
 PLAIN = Sampling(max_tokens=1)
 DEMANDING = Sampling(
     max_tokens=1,
@@ -44,7 +47,7 @@ class StepCost:
         query_width, kv_width = model.query_heads * model.head_dim, model.kv_heads * model.head_dim
         layer_weights = model.width * (3 * model.mlp_width + 2 * query_width + 2 * kv_width)
         # Reading KV is to reading the weights as attending is to multiplying by them.
-        reads = 1 + batch.length_upper_bounds.sum() * 2 * kv_width / layer_weights
+        reads = 1 + KV_READ_COST * batch.length_upper_bounds.sum() * 2 * kv_width / layer_weights
         pairs = (batch.counts * batch.length_upper_bounds).sum()
         tokens = batch.counts.sum() + pairs * 2 * query_width / layer_weights
         return float(reads * self._one_token_s + tokens * self._prefill_token_s)

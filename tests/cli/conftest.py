@@ -17,7 +17,7 @@ CONFIG = {
     "max_position_embeddings": 1000,
     "torch_dtype": "bfloat16",
 }
-H100 = Gpu(79 * 2**30, (9, 0))
+H100 = Gpu(79 * 2**30, (9, 0), 13)
 
 
 def checkpoint_files(**config):
@@ -59,9 +59,10 @@ def serve(folder):
 def equip(monkeypatch):
     """Sets what the machine has. Until it is called, that is no GPU."""
 
-    def equip(*gpus, cuda_torch=True, nvcc=True, packages=("flashinfer",)):
+    def equip(*gpus, cuda_torch=13, compiler=True, nvcc=True, packages=("flashinfer",)):
         monkeypatch.setattr(machine, "find_gpus", lambda: list(gpus))
-        monkeypatch.setattr(machine, "torch_has_cuda", lambda: cuda_torch)
+        monkeypatch.setattr(machine, "torch_cuda_version", lambda: cuda_torch)
+        monkeypatch.setattr(machine, "can_build_extensions", lambda: compiler)
         monkeypatch.setattr(machine, "has_nvcc", lambda: nvcc)
         monkeypatch.setattr(machine, "is_installed", packages.__contains__)
 

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from bulkhead.cli import flags, make_reference
-from bulkhead.cli.machine import Gpu, find_gpus, torch_has_cuda
+from bulkhead.cli.machine import Gpu, find_gpus, torch_cuda_version
 from bulkhead.cli.main import main
 from bulkhead.cli.serve import resolve
-from bulkhead.messages.config import Limits, StartError, SupervisorConfig
+from bulkhead.messages.config import Limits, StartError, SupervisorConfig, key_digest
 from tests.cli.conftest import H100
 
-T4 = Gpu(15 * 2**30, (7, 5))
+T4 = Gpu(15 * 2**30, (7, 5), 13)
 
 
 def test_the_flag_reference_is_current():
@@ -76,7 +76,7 @@ def test_flags_reach_the_config(serve):
 
 @pytest.mark.parametrize(("gib", "tokens"), [(16, 2048), (20, 4096), (48, 4096), (60, 8192)])
 def test_the_prefill_chunk_follows_the_chosen_gpu(serve, equip, gib, tokens):
-    equip(H100, Gpu(gib * 2**30, (8, 0)))
+    equip(H100, Gpu(gib * 2**30, (8, 0), 13))
     assert serve("--base-gpu-id 1").limits.prefill_tokens == tokens
 
 
@@ -137,22 +137,46 @@ def test_fa3_means_flashinfer(serve, equip, caplog):
     assert "fa3 means flashinfer" in caplog.text
 
 
-def test_a_gpu_needs_a_cuda_build_of_torch(serve, equip, caplog):
-    equip(H100, cuda_torch=False)
+@pytest.mark.parametrize(
+    ("lack", "reason"),
+    [
+        ({"cuda_torch": None}, "not a CUDA build"),
+        ({"cuda_torch": 14}, "built for CUDA 14, and the driver runs only CUDA 13"),
+        ({"compiler": False}, "needs a C compiler"),
+    ],
+)
+def test_a_gpu_that_cannot_be_used_is_explained(serve, equip, caplog, lack, reason):
+    equip(H100, **lack)
     assert serve().executor.device == "cpu"
-    assert "not a CUDA build" in caplog.text
-    with pytest.raises(StartError, match="not a CUDA build"):
+    assert reason in caplog.text
+    with pytest.raises(StartError, match=reason):
         serve("--device cuda")
 
 
 def test_the_build_of_torch_is_read_from_its_files():
-    assert torch_has_cuda() == (torch.version.cuda is not None)
+    assert torch_cuda_version() == (torch.version.cuda and int(torch.version.cuda.split(".")[0]))
 
 
 @pytest.mark.gpu
 def test_gpus_are_seen_as_torch_sees_them():
     seen = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    assert find_gpus() == [Gpu(gpu.total_memory, (gpu.major, gpu.minor)) for gpu in seen]
+    found = [(gpu.memory_bytes, gpu.capability) for gpu in find_gpus()]
+    assert found == [(gpu.total_memory, (gpu.major, gpu.minor)) for gpu in seen]
+    assert find_gpus()[0].driver_cuda_version >= torch_cuda_version()
+
+
+def test_keys_come_from_flags_or_the_environment_and_only_digests_go_on(serve, monkeypatch):
+    monkeypatch.setenv("BULKHEAD_API_KEY", "overridden")
+    monkeypatch.setenv("BULKHEAD_ADMIN_API_KEY", "hunter3\n")
+    config = serve("--api-key hunter2")
+    digests = config.gateway.api_key_digest, config.gateway.admin_key_digest
+    assert digests == (key_digest(b"hunter2"), key_digest(b"hunter3"))
+    assert "hunter" not in repr(config)
+
+
+def test_origins_are_spelled_as_browsers_send_them(serve):
+    config = serve("--allowed-origins HTTPS://Chat.example:443/ http://[::1]:3000 *")
+    assert config.gateway.allowed_origins == ("https://chat.example", "http://[::1]:3000", "*")
 
 
 def test_harmless_sglang_flags_get_a_notice_each(serve, caplog):
@@ -165,10 +189,11 @@ def test_harmless_sglang_flags_get_a_notice_each(serve, caplog):
     ("gpus", "line", "reason"),
     [
         ([], "--tp 2", "--tp-size: a server runs on one device"),
-        ([], "--api-key hunter2", "--api-key: keys are not checked"),
+        ([], "--api-key hunter2é", "--api-key must be printable ASCII"),
+        ([], "--admin-api-key=", "--admin-api-key must be .* not empty"),
         ([], "--lora-paths a b", "--lora-paths"),
         ([], "--quantization fp8 --enable-hicache", "--quantization.*--enable-hierarchical-cache"),
-        ([], "--speculative-algorithm DFLASH --tool-call-parser qwen", "speculative.*tool calls"),
+        ([], "--speculative-algorithm DFLASH --lora-paths a", "speculative.*LoRA"),
         ([], "--context-length 1001", "1001 is above the model's 1000"),
         ([], "--context-length 1", "a prompt token and an output token"),
         ([], "--max-total-tokens 15", "less than one page"),
@@ -195,6 +220,8 @@ def test_refusals_give_the_reason(serve, equip, gpus, line, reason):
         "--mem-fraction-static 90",
         "--json-model-override-args []",
         "--dtype int8",
+        "--allowed-origins example.com",
+        "--allowed-origins https://example.com/chat",
     ],
 )
 def test_a_bad_value_names_its_flag(serve, capsys, line):

@@ -1,3 +1,4 @@
+import attrs
 import pytest
 import torch
 
@@ -69,3 +70,9 @@ def test_the_cpu_pool_holds_the_context_if_memory_allows():
 def test_the_batch_that_is_measured_fills_the_rows_and_the_budget(rows, prefill_tokens, counts):
     config = make_config(limits={"rows": rows, "prefill_tokens": prefill_tokens})
     assert largest_batch(config.limits) == counts
+
+
+def test_a_reload_gets_the_same_pool_though_a_little_less_is_free():
+    tokens = gpu_pool_tokens(*eight_billion(), H100, 1)
+    later = attrs.evolve(H100, free=H100.free - (100 << 20))
+    assert gpu_pool_tokens(*eight_billion(max_total_tokens=tokens), later, 1) == tokens

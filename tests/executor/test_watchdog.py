@@ -38,7 +38,7 @@ def test_the_estimate_grows_with_tokens_and_with_context():
     def seconds(count, length):
         return cost.seconds(HostBatch(np.array([0]), np.array([count]), np.array([length])))
 
-    assert seconds(1, 1) == pytest.approx(0.011, rel=0.01)
+    assert seconds(1, 1) == pytest.approx(0.0112, rel=0.01)
     assert seconds(1, 100_000) > 100 * seconds(1, 1)
     assert seconds(1000, 100_000) > 50 * seconds(1000, 1000) > 50
 

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from bulkhead.actors.scheduler.queue import STARVATION_S
+from bulkhead.actors.scheduler.queue import STARVATION_S, WINDOW
 from bulkhead.actors.scheduler.request import FAVOURED_TOKENS
 from bulkhead.messages.base import pack
 from bulkhead.messages.requests import CacheFlushed, Cancel, FlushCache, Service
@@ -124,3 +124,33 @@ def test_the_cache_is_flushed_only_when_no_request_is_live():
     rig.run()
     assert rig.take(CacheFlushed) == [CacheFlushed(1, False), CacheFlushed(2, True)]
     assert rig.load.cached_pages == 0
+
+
+def test_a_prefill_that_has_begun_is_not_starved_of_the_budget():
+    rig = Rig(prefill_tokens=8)
+    rig.tell(ranked(0, 1, length=40))
+    rig.tell(ranked(1, 20, length=200))
+    rig.finish()
+    assert rig.batches == [{20: 8}]
+    rig.now += STARVATION_S + 1
+    assert rig.run()[1:3] == [{20: 4, 1: 4}, {20: 8}]
+
+
+def test_a_grammar_that_is_compiling_holds_up_neither_the_budget_nor_the_queue():
+    rig = Rig(prefill_tokens=8)
+    choices = [request(id, prompt(10, 100), grammar="g") for id in (1, 2)]
+    rig.tell(*choices, ranked(0, 30))
+    assert rig.batches == [{30: 3}]
+
+
+def test_other_priorities_do_not_stretch_the_bound_of_lpm():
+    rig = Rig(policy="lpm", rows=1)
+    rig.hit(0, prompt(10, 5))
+    rig.tell(
+        request(1, prompt(100, 5), 1), *(request(id, prompt(10, 5), 1) for id in range(2, 400))
+    )
+    for step in range(WINDOW + 20):
+        if step % 20 == 0:
+            rig.tell(replace(request(1000 + step, prompt(200, 3), 1), priority=1))
+        rig.finish()
+    assert rig.tokens(1) == [DRAWN]

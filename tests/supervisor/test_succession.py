@@ -206,3 +206,24 @@ def test_planned_restarts_spend_no_budget(role):
         rig.settle()
     assert [actor.restarts for actor in rig.status.actors if actor.role is role] == [3]
     assert rig.status.state == "ready"
+
+
+def test_a_killed_executor_that_never_exits_ends_the_server():
+    rig = Rig()
+    rig.fault(rig.the(Role.EXECUTOR), FaultKind.HANG)
+    rig.wait(59)
+    assert rig.status.state == "recovering"
+    rig.wait(2)
+    rig.wait(10)
+    assert "a killed executor does not exit" in rig.exit.error
+
+
+def test_a_first_start_falls_back_from_flashinfer_once():
+    rig = Rig(executor={"attention_backend": "flashinfer", "graph_rows": 8}, start=False)
+    failure = {"kind": FaultKind.EXCEPTION, "traceback": 'File "flashinfer/jit/core.py"'}
+    rig.reap(rig.fault(rig.the(Role.STANDBY, State.STARTING), **failure))
+    second = rig.the(Role.STANDBY, State.STARTING)
+    executor = rig.order(second).config.executor
+    assert (executor.attention_backend, executor.graph_rows, rig.exit) == ("triton", 8, None)
+    rig.fault(second, **failure)
+    assert rig.exit.error == "executor: a test's exception"

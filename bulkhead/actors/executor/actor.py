@@ -94,6 +94,8 @@ class Executor:
 
     async def _collect_results(self) -> None:
         with PinnedThread("collector") as collector:
+            if self._config.executor.device == "cuda":  # or it would make a context on GPU 0
+                await collector.run(partial(torch.cuda.set_device, self._config.executor.gpu_id))
             async for job, result in self._launched:
                 answer = await _call(collector, self._config, result, job.step)
                 log.debug("finished %s %s", type(job.work).__name__, job.step or "")

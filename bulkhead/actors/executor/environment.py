@@ -1,6 +1,8 @@
 """Settings that torch, Triton and FlashInfer take only from the environment, as they load."""
 
+import math
 import os
+import sysconfig
 from pathlib import Path
 
 
@@ -14,5 +16,17 @@ def executor_environment(state_dir: str) -> dict[str, str]:
         "PYTORCH_ALLOC_CONF": "expandable_segments:True",
         # Threads that spin for a sibling without a core make a busy host ten times slower.
         "OMP_WAIT_POLICY": "PASSIVE",
+        **_threads_within_quota(),
         **os.environ,
+        # FlashInfer runs ninja by name, and the environment that has it may not be activated.
+        "PATH": os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")]),
     }
+
+
+def _threads_within_quota() -> dict[str, str]:
+    """torch counts the machine's cores, however few of them a container may use."""
+    try:
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+    except (OSError, ValueError):  # no such group, or "max"
+        return {}
+    return {"OMP_NUM_THREADS": str(min(math.ceil(quota / period), len(os.sched_getaffinity(0))))}

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TypeAlias, assert_never
 
 import attrs
+import numpy as np
 from msgspec.structs import replace
 
 from bulkhead.actors.executor.matchers import Matchers
@@ -17,8 +18,8 @@ from bulkhead.messages.steps import Step, StepFinished, Verified, Verify
 Result: TypeAlias = Callable[[], StepFinished | Verified | None]
 """Waits for the device, on any thread, and returns what to tell the scheduler."""
 
-VERIFY_BYTES_PER_S = 2e8
-"""Far below any device's rate: it only bounds how long a check of the pool may take."""
+CHECKED_BYTES_PER_S = 2e8
+"""Far below any device's rate: it only bounds how long checking pages or prompts may take."""
 
 
 @attrs.define(eq=False)
@@ -44,9 +45,10 @@ class Worker:
                 return self._step(job, job.work)
             case Verify():
                 share = len(job.work.tokens) / 4 / self._runner.pool.slots
-                job.estimate_s = share * self._prepared.memory.pool_bytes / VERIFY_BYTES_PER_S
-                bad_pages = Download.start(self._runner.verify(job.work))
-                return lambda: Verified(bad_pages.wait())
+                job.estimate_s = share * self._prepared.memory.pool_bytes / CHECKED_BYTES_PER_S
+                pages = np.frombuffer(job.work.pages, np.int32)
+                bad = Download.start(self._runner.verify(job.work))
+                return lambda: Verified(pages[bad.array()].tobytes())
             case Promote():
                 self._prepared.pool.protect(writable=True)
                 self._injector.poison_tokens.update(job.work.poison_tokens)
@@ -62,8 +64,9 @@ class Worker:
         return nothing
 
     def _step(self, job: Job, step: Step) -> Result:
+        job.estimate_s = sum(len(each.tokens) for each in step.admissions) / CHECKED_BYTES_PER_S
         batch = self._runner.check(step)
-        job.estimate_s = self._prepared.cost.seconds(batch)
+        job.estimate_s += self._prepared.cost.seconds(batch)
         self._injector.before_forward(step)
         forward = self._runner.forward(batch)
         masks, failures = self._matchers.masks(step, batch)

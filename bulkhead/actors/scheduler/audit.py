@@ -4,6 +4,7 @@ The running requests' pages come first, and their streams go on as soon as those
 cached pages follow in slices between steps, so that a full cache does not lengthen the stall.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterable
 
 from bulkhead.actors.scheduler.pages import Node, Pages
@@ -20,7 +21,9 @@ def running_pages(requests: Iterable[Request], page_size: int) -> Verify:
     contents: dict[int, tuple[int, Packed]] = {}
     for request in requests:
         tokens = request.tokens[: request.computed].tobytes() + EMPTY_SLOT * (page_size - 1)
-        for position in range(0, request.computed, page_size):
+        # Whoever shares a page shares all before it.
+        shared = bisect_left(request.lease.pages, True, key=lambda page: page not in contents)
+        for position in range(shared * page_size, request.computed, page_size):
             page = request.lease.pages[position // page_size]
             contents[page] = position, tokens[4 * position : 4 * (position + page_size)]
     positions = pack([position for position, _ in contents.values()])

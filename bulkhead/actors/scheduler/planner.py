@@ -8,6 +8,7 @@ from collections import deque
 
 import attrs
 
+from bulkhead.actors.scheduler.queue import STARVATION_S
 from bulkhead.actors.scheduler.request import Phase, Request
 from bulkhead.actors.scheduler.seating import Seating
 from bulkhead.messages.base import pack, unpack
@@ -51,8 +52,16 @@ class Planner:
 
     def plan(self, *, prefill: bool) -> Step | None:
         budget_tokens = self._limits.prefill_tokens if prefill else 0
+        ranked, long_ago = self._seating.ranked(), self._seating.now - STARVATION_S
+        # Higher priorities may use the whole budget for a while, but not for ever.
+        outranked = (e for e in ranked if e.planned_at < long_ago and e.rank < ranked[0].rank)
+        starved = next((each for each in outranked if each.can_run and each.owed > 1), None)
+        set_aside = min(starved.owed, (budget_tokens + 1) // 2) if starved else 0
+        budget_tokens -= set_aside
         decodes, prefills = [], []
-        for request in self._seating.ranked():
+        for request in ranked:
+            if request is starved:
+                budget_tokens += set_aside
             owed = request.owed if request.can_run else 0
             take = 1 if owed == 1 else min(owed, budget_tokens)
             if take == 0 or not self._seating.find_pages(request, request.planned + take):
@@ -115,6 +124,7 @@ class Planner:
             request.pages_sent = len(pages)
             parts.append((request, request.planned, count))
             request.planned += count
+            request.planned_at = self._seating.now
         self._steps += 1
         self.flights.append(Flight(self._steps, parts))
         rows, counts = pack([each.row for each, _ in batch]), pack([count for _, count in batch])

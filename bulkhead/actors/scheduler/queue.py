@@ -20,7 +20,6 @@ class Queue:
         self._lines: dict[float, OrderedDict[Request, None]] = {}
         """One for each rank."""
         self._since: OrderedDict[Request, float] = OrderedDict()
-        self._passed_over = 0
         self._oldest_served_at = 0.0
 
     def __len__(self) -> int:
@@ -34,7 +33,6 @@ class Queue:
 
     def remove(self, request: Request) -> None:
         line = self._lines[request.rank]
-        self._passed_over = 0 if request is next(iter(line)) else self._passed_over + 1
         del line[request], self._since[request]
         if not line:
             del self._lines[request.rank]
@@ -42,13 +40,14 @@ class Queue:
     def serve(self, request: Request, now: float) -> None:
         if request is next(iter(self._since)):
             self._oldest_served_at = now
+        next(iter(self._lines[request.rank])).passed_over += 1
         self.remove(request)
 
     def candidates(self, cached_pages: Callable[[Request], int]) -> list[Request]:
         """Best first."""
         lines = (self._lines[rank] for rank in sorted(self._lines, reverse=True))
         window = list(itertools.islice(itertools.chain.from_iterable(lines), WINDOW))
-        if self._policy == "lpm" and self._passed_over < WINDOW:
+        if self._policy == "lpm" and window and window[0].passed_over < WINDOW:
             window.sort(key=lambda request: (request.rank, cached_pages(request)), reverse=True)
         return window
 

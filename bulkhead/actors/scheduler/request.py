@@ -59,6 +59,10 @@ class Request:
     cached_tokens: int = 0
     """These two are of its first admission."""
     preemptions: int = 0
+    passed_over: int = 0
+    """While it was first in line."""
+    planned_at: float = 0.0
+    """When it was seated, or last had a part in a step."""
     favoured_until: int = 0
     tainted_at: int | None = None
     furthest_chunk: int = 0

@@ -11,6 +11,9 @@ from bulkhead.messages.requests import Load
 TWIN_TOKENS = 64
 """A request waits for another's prefill if that will put this much more of it in the cache."""
 
+MATCHED_PAGES_PER_STEP = 16384
+"""A cached prefix costs the device nothing, but walking it holds up the other streams."""
+
 
 class Seating:
     def __init__(self, config: Config) -> None:
@@ -70,12 +73,15 @@ class Seating:
         self._blocked_rank = None
         prefilling = [each for each in self.seated if each.computed < len(each.tokens) - 1]
         candidates = self.queue.candidates(lambda each: len(self._match(each)))
+        matched_pages = 0
         for place, request in enumerate(candidates):
             ahead = [e for e in prefilling if e.rank >= request.rank and e.phase is Phase.RUNNING]
-            if sum(each.owed for each in ahead if each.owed > 1) >= self._limits.prefill_tokens:
+            debt = sum(each.owed for each in ahead if each.owed > 1 and each.can_run)
+            if debt >= self._limits.prefill_tokens or matched_pages > MATCHED_PAGES_PER_STEP:
                 return
-            if self._has_twin(request, prefix := self._match(request), ahead):
-                return
+            matched_pages += len(prefix := self._match(request))
+            if self._has_twin(request, prefix, ahead):
+                continue
             # A spare page for each running request keeps a newcomer from being preempted at once.
             while not self._seat(request, prefix, spare=len(self.seated)):
                 if not self._make_room(candidates[place:]):
@@ -163,6 +169,7 @@ class Seating:
         self.seated[request] = None
         request.phase, request.row, request.lease = Phase.RUNNING, self._free_rows.pop(), lease
         request.computed = request.planned = len(prefix) * self._limits.page_size
+        request.planned_at = self.now
         if request.queued_s is None:
             request.queued_s = self.now - request.arrived
             request.cached_tokens = min(request.computed, request.prompt_length)

@@ -17,7 +17,7 @@ from bulkhead.actors.supervisor.ending import Ending
 from bulkhead.actors.supervisor.inquest import Inquest
 from bulkhead.actors.supervisor.succession import Succession
 from bulkhead.messages.base import Epoch, Role
-from bulkhead.messages.config import Config
+from bulkhead.messages.config import Config, Rung
 from bulkhead.messages.faults import Faulted, FaultKind, Inject, Interrupted, NonFiniteSeen, Resumed
 from bulkhead.messages.inboxes import ToSupervisor
 from bulkhead.messages.lifecycle import (
@@ -37,6 +37,7 @@ from bulkhead.messages.lifecycle import (
 log = logging.getLogger(__name__)
 
 FRONT = (Role.GATEWAY, Role.TOKENIZER, Role.SCHEDULER)
+EXIT_LIMIT_S = 60.0
 SHORTEST_START_LIMIT_S = 120.0
 
 
@@ -130,7 +131,8 @@ class Supervisor:
             self._start_limit_s = max(SHORTEST_START_LIMIT_S, 3 * (now - self._born))
             gateway = self._config.gateway
             host = f"[{gateway.host}]" if ":" in gateway.host else gateway.host
-            log.info("ready in %.1f s at http://%s:%d", now - self._born, host, gateway.port)
+            address = f" at http://{host}:{gateway.port}" if gateway.port else ""
+            log.info("ready in %.1f s%s", now - self._born, address)
 
     def _keep_deadlines(self, now: float) -> None:
         for gateway, deadline in list(self._making_way.items()):
@@ -142,6 +144,11 @@ class Supervisor:
         for child in self.crew.children.values():
             if child.state is State.STARTING and now - child.born > limit_s:
                 self._fall(child, Faulted(FaultKind.HANG, f"not ready in {limit_s:.0f} s"), now)
+            if child.state is State.STOPPING:
+                child.exit_deadline = child.exit_deadline or now + EXIT_LIMIT_S
+                if now > child.exit_deadline:  # nothing can be fenced or spawned past it
+                    cause = f"a killed {child.role} does not exit; a driver or a disk is stuck"
+                    self._ending.shut_down(cause, Exit(cause), now)
 
     def _complete(self) -> bool:
         return all(self.crew.ready(role) for role in (*FRONT, Role.EXECUTOR))
@@ -183,6 +190,12 @@ class Supervisor:
         was_starting, child.fenced = child.state is State.STARTING, fault.fenced
         self.crew.retire(child)
         if self._start_limit_s is None and not self.crew.is_spare(child):
+            # It compiles with the machine's own toolchain, which may be too old for it.
+            if "flashinfer" in fault.traceback and self._succession.step_down(
+                Rung.ATTENTION_BACKEND
+            ):
+                log.warning("FlashInfer failed, so Triton attention serves: %r", fault.error)
+                return
             role = Role.EXECUTOR if child.role is Role.STANDBY else child.role
             if fault.traceback:
                 log.error("the %s failed at:\n%s", role, fault.traceback)

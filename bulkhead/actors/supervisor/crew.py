@@ -42,6 +42,7 @@ class Child:
     """It makes the memory anew, because what was held has been dropped."""
     state: State = State.STARTING
     pid: int | None = None
+    exit_deadline: float | None = None
     drilled: bool = False
     """It has been told to inject a fault that ends it."""
     fenced: bool = False

@@ -43,14 +43,14 @@ class Host(Protocol):
 
 
 class Processes:
-    def __init__(self, directory: str, listener: socket.socket) -> None:
+    def __init__(self, directory: str, listener: socket.socket | None) -> None:
         self._directory, self._listener = directory, listener
         self._running: dict[Epoch, subprocess.Popen[bytes]] = {}
         self._handover: socket.socket | None = None
         self._memory: list[int] = []
 
-    def spawn(self, order: Spawn) -> int:
-        if order.role is Role.GATEWAY:
+    def spawn(self, order: Spawn) -> int | None:
+        if order.role is Role.GATEWAY and self._listener is not None:
             return self._start(order, self._listener.fileno())
         if order.role is not Role.STANDBY:
             return self._start(order)
@@ -78,7 +78,8 @@ class Processes:
         for epoch in self._running:
             self.kill(epoch)
         for process in self._running.values():
-            process.wait()
+            with suppress(subprocess.TimeoutExpired):  # it is stuck in the kernel
+                process.wait(timeout=10)
         self._drop_memory()
 
     def _held_memory(self) -> list[int]:

@@ -94,8 +94,8 @@ class Succession:
         self._start_over()
         return "the held memory is dropped, and the weights are loaded from disk"
 
-    def step_down(self) -> str | None:
-        if not (rungs := self.config.executor.rungs()):
+    def step_down(self, only: Rung | None = None) -> str | None:
+        if not (rungs := [rung for rung in self.config.executor.rungs() if only in (None, rung)]):
             return None
         self.degraded = [*self.degraded, rungs[0]]
         self._start_over()

@@ -30,7 +30,7 @@ class Penalties:
         each = admission.sampling
         strengths = each.repetition_penalty, each.presence_penalty, each.frequency_penalty
         entry = admission.row, admission.prompt_length, *strengths
-        self.rows.set(admission.row, None if strengths == (1, 0, 0) else entry)
+        self.rows.set(admission.row, entry if each.penalized else None)
 
     def apply(self, logits: Tensor, batch: HostBatch) -> None:
         chosen = self.rows.among(batch)
