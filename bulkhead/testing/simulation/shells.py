@@ -18,7 +18,15 @@ from bulkhead.messages.lifecycle import (
     ServerStatus,
     Shutdown,
 )
-from bulkhead.messages.requests import Detokenize, Encode, Encoded, Generate, Submit
+from bulkhead.messages.requests import (
+    CacheFlushed,
+    Detokenize,
+    Detokenized,
+    Encode,
+    Encoded,
+    Generate,
+    Submit,
+)
 from bulkhead.testing.simulation import model
 from bulkhead.testing.simulation.clients import Client
 from bulkhead.testing.simulation.scenario import AMPLE_DRAIN_S
@@ -52,6 +60,8 @@ class GatewayProcess(Process[ToGateway]):
                     self._owes_drained = True
             case Shutdown():
                 self._owes_drained = True
+            case Detokenized() | CacheFlushed():
+                raise AssertionError(f"nobody asked for {message}")
         self.ledger.receive(message, self.world.now)
 
     def advance(self) -> None:
