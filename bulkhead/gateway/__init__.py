@@ -1,10 +1,10 @@
 """The actor that owns the connections, and the record of what each client has been given.
 
 ```text
-wire → http → routes → completions, generate → ledger ⇄ tokenizer
-  ↑                                              │
-  └───────────────── replies ←───────────────────┘
+wire → exchange → router, guard → routes → protocols → ledger ⇄ tokenizer
+  ↑                  └→ ops (all other routes)           │
+  └───────────────────────── replies ←───────────────────┘
 ```
 
-`orders`, `ledger` and `witness` know no HTTP and do no I/O.
+`orders`, `ledger`, `witness` and `errands` know no HTTP and do no I/O.
 """

@@ -8,7 +8,6 @@ import trio
 
 from bulkhead.actors.child import Actor
 from bulkhead.actors.mailbox import Mailbox
-from bulkhead.gateway.guard import Guard
 from bulkhead.gateway.ledger import Ledger
 from bulkhead.gateway.ops.desk import Desk
 from bulkhead.gateway.ops.openapi import with_document
@@ -40,7 +39,7 @@ async def run(mailbox: Mailbox[ToGateway], launch: Launch) -> None:
     uplink = Uplink(mailbox, ledger)
     desk = Desk(launch, uplink)
     routes = [*Generation(launch.config, uplink, desk.journal).routes(), *desk.routes]
-    router = Router(with_document(routes), Guard(launch.config.gateway), desk.journal)
+    router = Router(with_document(routes), launch.config, desk.journal)
     informed = trio.Event()
     door = Door()
 

@@ -63,6 +63,7 @@ class Exchange:
         self.error_shape: Callable[[HttpError], object] | None = None
         """Set for a route whose clients expect errors in a shape of their own."""
         self.status: int | None = None
+        self.begun = False
         self.ended = False
         self._wire = wire
         self._parser = parser
@@ -73,10 +74,6 @@ class Exchange:
         self._last = False
         self._overrun = False
         self._idling = trio.CancelScope()
-
-    @property
-    def begun(self) -> bool:
-        return self.status is not None
 
     @property
     def congested(self) -> bool:
@@ -203,7 +200,8 @@ class Exchange:
         self._end(self._parser.send(h11.Data(data)))
 
     def _head(self, status: int, headers: list[tuple[str, str]]) -> bytes:
-        self.status, reason = status, HTTPStatus(status).phrase
+        self.begun, self.status = True, status
+        reason = HTTPStatus(status).phrase
         headers = [*headers, ("X-Request-Id", self.request_id), *self.reply_headers]
         if self._last or self._overrun:
             headers.append(("Connection", "close"))

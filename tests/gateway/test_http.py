@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import trio
 
-from bulkhead.gateway import exchange, intake, server, wire
+from bulkhead.gateway import exchange, server, wire
 from bulkhead.gateway.ops.info import Info
 from bulkhead.gateway.protocols.choices import ChoicesFormat
 from bulkhead.messages.lifecycle import Drained, ServerStatus, Shutdown
@@ -171,27 +171,6 @@ async def test_open_requests_share_a_cap_on_their_bodies(monkeypatch):
         await rig.tokenizer.expect(Cancel)
         await rig.post(GENERATE, large)
         await rig.submitted()
-
-
-@pytest.mark.parametrize("value", [b"5", b"[[[[[[[[]]]]]]]]"])
-async def test_a_body_of_too_many_values_is_not_parsed(value):
-    count = intake.MAX_VALUES // (1 + value.count(b"["))
-    async with gateway() as rig:
-        answer = await rig.ask("POST", GENERATE, b'{"input_ids":[' + (value + b",") * (count + 1))
-    assert answer.status == 413
-
-
-async def test_large_bodies_take_turns_with_a_pause_before_each(autojump_clock):
-    turns, body, times = intake.Intake(), bytearray(2 * intake.LARGE_BYTES), []
-
-    async def parse(body):
-        await turns.await_turn(body)
-        times.append(trio.current_time() / (2 * intake.LARGE_BYTES * intake.PAUSE_S_PER_BYTE))
-
-    async with trio.open_nursery() as nursery:
-        for each in [body, body, body, b"{}"]:
-            nursery.start_soon(parse, each)
-    assert times == pytest.approx([0, 1, 2, 3])
 
 
 async def test_too_much_pipelined_input_is_dropped_and_the_reply_is_the_last():

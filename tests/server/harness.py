@@ -42,7 +42,7 @@ def is_gone(process):
 
 
 class Server:
-    def __init__(self, folder, flags, command, env, patience_s):
+    def __init__(self, folder, flags, command, env, patience_s, key):
         self.state_dir = folder / "state"
         self.port = None
         self._patience_s = patience_s
@@ -50,7 +50,10 @@ class Server:
         self._log_shown = 0
         # Each call connects anew, so that it does not matter which gateway took the last.
         limits = httpx.Limits(max_keepalive_connections=0)
-        self._http = httpx.Client(timeout=patience_s, limits=limits, trust_env=False)
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._http = httpx.Client(
+            headers=self._headers, timeout=patience_s, limits=limits, trust_env=False
+        )
         defaults = ["--port", "0", "--state-dir", self.state_dir, "--enable-fault-injection"]
         with self._log_path.open("wb") as log:
             self.process = subprocess.Popen(
@@ -126,7 +129,7 @@ class Server:
         return answer.json()
 
     def stream(self, **body):
-        return Stream(self.port, body)
+        return Stream(self.port, body, self._headers)
 
     def cli(self, *words):
         """Runs an operator's command against this server."""
@@ -190,12 +193,13 @@ class Server:
 
 
 @contextmanager
-def serving(folder, *flags, wait=True, command=BULKHEAD, env=None, patience_s=PATIENCE_S):
+def serving(folder, *flags, wait=True, command=BULKHEAD, env=None, patience_s=PATIENCE_S, key=None):
     """`flags` override the defaults: any free port, fault injection, and state in `folder`.
 
-    A first start on a GPU compiles kernels: raise `patience_s`, and share a `--state-dir`.
+    A first start on a GPU compiles kernels: raise `patience_s`, and share a `--state-dir`. `key` is
+    what the test's own calls carry.
     """
-    server = Server(folder, flags, command, env or {}, patience_s)
+    server = Server(folder, flags, command, env or {}, patience_s, key)
     try:
         if wait:
             server.wait_until_ready()

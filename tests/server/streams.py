@@ -11,7 +11,7 @@ PATIENCE_S = 120
 
 
 class Stream:
-    def __init__(self, port, body):
+    def __init__(self, port, body, headers=()):
         """Returns once the server has accepted or refused the request."""
         self.pieces = defaultdict(list)
         """For each choice, the text of each token's event."""
@@ -27,7 +27,7 @@ class Stream:
 
         self._connection = http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE_S)
         body = {"stream": True, "stream_options": {"include_usage": True}, **body}
-        self._connection.request("POST", "/v1/completions", json.dumps(body))
+        self._connection.request("POST", "/v1/completions", json.dumps(body), dict(headers))
         self._socket = self._connection.sock
         self.response = self._connection.getresponse()
         threading.Thread(target=self._read, daemon=True).start()

@@ -34,6 +34,8 @@ class ModelInfo(msgspec.Struct, kw_only=True):
     served_model_name: str
     model_type: str
     architectures: list[str]
+    reasoning_parser: str | None
+    tool_call_parser: str | None
     is_generation: bool = True
     has_image_understanding: bool = False
     has_audio_understanding: bool = False
@@ -105,6 +107,8 @@ class Info:
             served_model_name=gateway.model_name,
             model_type=architecture.removesuffix("ForCausalLM").lower(),
             architectures=[architecture],
+            reasoning_parser=self._config.tokenizer.reasoning_parser,
+            tool_call_parser=self._config.tokenizer.tool_call_parser,
         )
         exchange.respond(info)
 
@@ -133,6 +137,9 @@ def _flags(config: Config) -> dict[str, object]:
         "dtype": executor.dtype,
         "load_format": "dummy" if executor.dummy_weights else "safetensors",
         "context_length": limits.context_tokens,
+        "reasoning_parser": config.tokenizer.reasoning_parser,
+        "tool_call_parser": config.tokenizer.tool_call_parser,
+        "incremental_streaming_output": gateway.incremental_streaming,
         "host": gateway.host,
         "port": gateway.port,
         "allowed_origins": gateway.allowed_origins,
