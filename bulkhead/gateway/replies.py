@@ -87,7 +87,7 @@ class Reply:
             elif not self._stream:
                 self._format.keep(request, output)
             else:
-                if not exchange.begun:
+                if self._may_expire and not exchange.begun:
                     exchange.begin_stream()
                 if data := self._format.event(request, output, exchange.congested):
                     exchange.stream(data)

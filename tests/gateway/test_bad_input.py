@@ -91,6 +91,7 @@ BAD_FIELDS = [
     (CHAT, "tool_choice", ["required", "any", TOOL, {"type": "allowed_tools"}]),
     (CHAT, "response_format", [{"type": kind} for kind in ("json_schema", "structural_tag")]),
     (CHAT, "response_format", [{"json_schema": {"schema": {}}}]),
+    (CHAT, "response_format", [{"type": "json_object", "schema": {}, "json_schema": {}}]),
     (CHAT, "top_logprobs", [1_000_000, 1]),
     (CHAT, "max_tokens", [0]),
     (CHAT, "chat_template_kwargs", [[], DEEP]),

@@ -46,6 +46,13 @@ def assert_agrees_with_transformers(folder, *texts):
         assert encode(folder, text) == oracle.encode(text)
 
 
+def test_a_prompt_is_spelled_unless_it_is_too_long(smollm):
+    encoder = Encoder.from_files(TokenizerFiles.load(Path(smollm)), TokenizerConfig(folder=""))
+    pieces = encoder.answer(Encode(3, "🦩", spell_up_to=3)).pieces
+    assert (len(pieces), b"".join(pieces)) == (3, "🦩".encode())
+    assert encoder.answer(Encode(3, "🦩", spell_up_to=2)).pieces == []
+
+
 def test_a_real_checkpoint(smollm):
     assert_agrees_with_transformers(smollm, "", "\u0004", "In 2024,  🦩<|im_end|>\n")
 

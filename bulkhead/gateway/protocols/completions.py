@@ -14,7 +14,7 @@ from bulkhead.gateway.orders import Request
 from bulkhead.gateway.protocols import settings
 from bulkhead.gateway.protocols.choices import ChoicesFormat, StreamOptions
 from bulkhead.gateway.protocols.constraints import OutputFormat, check_batch
-from bulkhead.gateway.protocols.scores import JsonList, positions, scoring_for, token_text
+from bulkhead.gateway.protocols.scores import JsonList, logprobs_of, scoring_for, slices, texts_of
 from bulkhead.gateway.protocols.settings import Body, Count, Top, scoring_of, split_prompts
 from bulkhead.gateway.replies import Call
 from bulkhead.messages.config import Config
@@ -112,16 +112,22 @@ class _Choice:
         self._offset = len(text)
 
     def _score(self, scores: Scores | None) -> None:
-        rows = positions(scores, scoring_for(self._request).width)
-        # The token that is there is listed too, last if it is not among the likeliest.
-        tops = [{token_text(piece): p for p, _, piece in (*row[1:], row[0])} for row in rows]
-        self._extend([row[0][2] for row in rows], [row[0][0] for row in rows], tops)
+        width = scoring_for(self._request).width
+        for part in slices(scores, width):
+            logprobs = logprobs_of(part)
+            pairs = list(zip(texts_of(part.pieces), logprobs, strict=True))
+            # The token that is there is listed too, last if it is not among the likeliest.
+            tops = [
+                dict([*pairs[start + 1 : start + width], pairs[start]])
+                for start in range(0, len(pairs), width)
+            ]
+            self._extend(part.pieces[::width], logprobs[::width], tops)
 
     def _extend(
         self, pieces: Sequence[bytes], logprobs: Sequence[object], tops: Sequence[object]
     ) -> None:
         *starts, self._offset = itertools.accumulate(map(_characters, pieces), initial=self._offset)
-        self._columns["tokens"].extend([token_text(piece) for piece in pieces])
+        self._columns["tokens"].extend(texts_of(pieces))
         self._columns["token_logprobs"].extend(logprobs)
         self._columns["top_logprobs"].extend(tops)
         self._columns["text_offset"].extend([max(start, 0) for start in starts])

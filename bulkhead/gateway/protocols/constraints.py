@@ -30,6 +30,8 @@ class OutputFormat(NamedSchema):
     json_schema: NamedSchema | None = None
 
     def constraint(self, field: str) -> Constraint | None:
+        if self.json_schema is not None and self.schema is not None:
+            raise HttpError.invalid(f"{field}.schema", "cannot be combined with `json_schema`")
         schema = (self.json_schema or self).schema
         if schema is None:
             if self.type == "json_schema":

@@ -10,11 +10,11 @@ from msgspec.json import encode
 from bulkhead.gateway.bodies import Fields
 from bulkhead.gateway.errors import HttpError
 from bulkhead.gateway.orders import Request
-from bulkhead.gateway.protocols.scores import JsonList, entries, scoring_for, token_text
+from bulkhead.gateway.protocols.scores import JsonList, logprobs_of, scoring_for, slices, texts_of
 from bulkhead.gateway.protocols.usage import timings
 from bulkhead.gateway.replies import DONE, event
 from bulkhead.messages.base import unpack
-from bulkhead.messages.requests import Output, Scores
+from bulkhead.messages.requests import Output, Scores, Scoring
 
 _RESULT = b'{"text":"%b","output_ids":[%b],"meta_info":{"completion_tokens":%d,%b}%b}'
 _EVENT = b"data: %b\n\n" % _RESULT
@@ -32,39 +32,37 @@ class _Scorecard:
     def add(self, output: Output) -> None:
         if not output.position:
             self._add_unscored_start()
-            self._extend(self.prompt, "input", self._columns(output.prompt_scores))
-        self._extend(self.output, "output", self._columns(output.scores))
+            self._add(self.prompt, "input", output.prompt_scores)
+        self._add(self.output, "output", output.scores)
 
     def _add_unscored_start(self) -> None:
-        request = self._request
-        after = scoring_for(request).prompt_from
-        if after is not None and after <= request.prompt_tokens:
-            text = token_text(request.pieces[after - 1]) if self._spelled else None
-            start = (None, unpack(request.tokens)[after - 1], text)
-            columns = {kind: [start if kind == "token" else None] for kind in self._columns(None)}
-            self._extend(self.prompt, "input", columns)
+        request, scoring = self._request, scoring_for(self._request)
+        after = scoring.prompt_from
+        if after is None or after > request.prompt_tokens:
+            return
+        text = texts_of(request.pieces[after - 1 : after])[0] if self._spelled else None
+        self.prompt["input_token_logprobs"].extend(
+            [(None, unpack(request.tokens)[after - 1], text)]
+        )
+        for kind in _groups(scoring):
+            self.prompt[f"input_{kind}_logprobs"].extend([None])
 
-    def _columns(self, scores: Scores | None) -> dict[str, Sequence[object]]:
-        scoring, spelled = scoring_for(self._request), self._spelled
-        flat = [
-            (logprob, token, token_text(piece) if spelled else None)
-            for logprob, token, piece in entries(scores)
-        ]
-        top, width = scoring.top, scoring.width
-        starts = range(0, len(flat), width)
-        columns: dict[str, Sequence[object]] = {"token": flat[::width]}
-        if top:
-            columns["top"] = [flat[start + 1 : start + 1 + top] for start in starts]
-        if scoring.token_ids:
-            columns["token_ids"] = [flat[start + 1 + top : start + width] for start in starts]
-        return columns
+    def _add(self, lists: Mapping[str, JsonList], side: str, scores: Scores | None) -> None:
+        scoring = scoring_for(self._request)
+        width, groups = scoring.width, _groups(scoring)
+        for part in slices(scores, width):
+            texts = texts_of(part.pieces) if self._spelled else [None] * len(part.pieces)
+            entries = list(zip(logprobs_of(part), unpack(part.token_ids), texts, strict=True))
+            lists[f"{side}_token_logprobs"].extend(entries[::width])
+            for kind, (first, end) in groups.items():
+                rows = [entries[at + first : at + end] for at in range(0, len(entries), width)]
+                lists[f"{side}_{kind}_logprobs"].extend(rows)
 
-    @staticmethod
-    def _extend(
-        lists: Mapping[str, JsonList], side: str, columns: Mapping[str, Sequence[object]]
-    ) -> None:
-        for kind, items in columns.items():
-            lists[f"{side}_{kind}_logprobs"].extend(items)
+
+def _groups(scoring: Scoring) -> dict[str, tuple[int, int]]:
+    """Where in a position's entries each optional list lies."""
+    spans = {"top": (1, 1 + scoring.top), "token_ids": (1 + scoring.top, scoring.width)}
+    return {kind: (first, end) for kind, (first, end) in spans.items() if first < end}
 
 
 @attrs.define

@@ -5,19 +5,16 @@ writing it at the end is one copy.
 """
 
 from array import array
-from collections.abc import Sequence
-from typing import TypeAlias
+from collections.abc import Iterable, Iterator, Sequence
 
 import attrs
 import msgspec
 
 from bulkhead.gateway.bodies import Fields
 from bulkhead.gateway.orders import Request
-from bulkhead.messages.base import unpack
 from bulkhead.messages.requests import Scores, Scoring
 
-Entry: TypeAlias = tuple[float, int, bytes]
-"""A log probability, with its token's id and bytes."""
+SLICE_ENTRIES = 256
 
 
 @attrs.define
@@ -43,32 +40,35 @@ def scoring_for(request: Request) -> Scoring:
     return scoring
 
 
-def entries(scores: Scores | None) -> list[Entry]:
-    if scores is None:
-        return []
-    logprobs = array("f", scores.logprobs)
-    return list(zip(logprobs, unpack(scores.token_ids), scores.pieces, strict=True))
+def slices(scores: Scores | None, width: int) -> Iterator[Scores]:
+    """Few enough positions at a time that the objects made for them die before any collection.
+
+    There is always one slice, even if it is empty.
+    """
+    scores, step = scores or Scores(b"", b""), width * max(SLICE_ENTRIES // width, 1)
+    for start in range(0, len(scores.pieces) or 1, step):
+        words = slice(4 * start, 4 * (start + step))
+        pieces = scores.pieces[start : start + step]
+        yield Scores(scores.token_ids[words], scores.logprobs[words], pieces)
 
 
-def positions(scores: Scores | None, width: int) -> list[list[Entry]]:
-    """For each position: the token that is there, then the likeliest, then those asked for."""
-    flat = entries(scores)
-    return [flat[start : start + width] for start in range(0, len(flat), width)]
+def logprobs_of(scores: Scores) -> list[float]:
+    return array("f", scores.logprobs).tolist()
 
 
-def token_text(piece: bytes) -> str:
+def texts_of(pieces: Iterable[bytes]) -> list[str]:
     """Escapes keep parts of characters distinct, where U+FFFD would make them all alike."""
-    return piece.decode(errors="backslashreplace")
+    return [piece.decode("utf-8", "backslashreplace") for piece in pieces]
 
 
-def with_bytes(request: Request, scores: Scores | None) -> list[Fields]:
+def with_bytes(request: Request, scores: Scores) -> list[Fields]:
     """The shape that OpenAI's chat completions and responses share."""
-
-    def described(entry: Entry) -> Fields:
-        logprob, _, piece = entry
-        return {"token": token_text(piece), "logprob": logprob, "bytes": list(piece)}
-
+    width, texts = scoring_for(request).width, texts_of(scores.pieces)
+    entries = [
+        {"token": text, "logprob": logprob, "bytes": list(piece)}
+        for text, logprob, piece in zip(texts, logprobs_of(scores), scores.pieces, strict=True)
+    ]
     return [
-        {**described(there), "top_logprobs": [described(entry) for entry in likeliest]}
-        for there, *likeliest in positions(scores, scoring_for(request).width)
+        {**entries[start], "top_logprobs": entries[start + 1 : start + width]}
+        for start in range(0, len(entries), width)
     ]

@@ -91,7 +91,9 @@ async def test_echo_puts_the_prompt_first(stream, prompt, text, offsets):
     }
 
 
-async def test_a_prompt_that_is_only_scored_may_fill_the_context_or_be_one_token():
+async def test_a_prompt_that_is_only_scored_may_fill_the_context_or_be_one_token(monkeypatch):
+    monkeypatch.setattr("bulkhead.gateway.protocols.scores.SLICE_ENTRIES", 100)
+
     async def echo(tokens):
         body = {"prompt": "a" * tokens, "echo": True, "max_tokens": 0, "logprobs": 0}
         caller = await rig.post(COMPLETIONS, body)
@@ -100,12 +102,15 @@ async def test_a_prompt_that_is_only_scored_may_fill_the_context_or_be_one_token
         return caller
 
     async with gateway() as rig:
-        for tokens, given in [(256, scores(*[(-1, 5, b"a")] * 255)), (1, None)]:
+        for tokens, given in [(256, scores(*[(-at, 5, b"a") for at in range(255)])), (1, None)]:
             caller, submit = await echo(tokens), await rig.submitted()
             assert submit.sampling.scoring.prompt_from == (given and 1)
             play(rig, submit, [{"tokens": [], "finish": LENGTH, "prompt_scores": given}])
             reply = (await caller.answer()).json
-            assert reply["choices"][0]["logprobs"]["token_logprobs"] == [None] + [-1] * (tokens - 1)
+            assert reply["choices"][0]["logprobs"]["token_logprobs"] == [
+                None,
+                *range(0, 1 - tokens, -1),
+            ]
             assert reply["usage"]["completion_tokens"] == 0
         refused = await (await echo(257)).answer()
         assert "257 tokens are more than the context length of 256" in refused.error["message"]
