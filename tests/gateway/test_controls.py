@@ -125,7 +125,7 @@ async def test_a_probe_that_fails_or_leaves_takes_its_request_along(monkeypatch)
         caller = await probe(rig)
         rig.scheduler.send(Load(waiting=1))  # a change, but no progress
         assert (await caller.answer()).status == 503
-        assert (await rig.ask("GET", "/status")).json["requests"]["running"] == 0
+        assert await rig.tokenizer.expect(Cancel) == Cancel((await rig.submitted()).id)
 
 
 @pytest.mark.parametrize("state", ["starting", "failing", "draining"])

@@ -34,7 +34,8 @@ async def scrape(rig, model="toy"):
     return found
 
 
-async def test_traffic_is_counted_under_sglangs_names():
+async def test_traffic_is_counted_under_sglangs_names(monkeypatch):
+    monkeypatch.setattr(activity, "SAMPLE_S", 600)  # so that all of it stays recent
     async with gateway(gateway={"model_name": AWKWARD}) as rig:
         probe = await rig.connect()
         await probe.send("GET", "/health_generate")

@@ -1,6 +1,7 @@
 """The status page, and what other pages can do to the server, in a real Chromium."""
 
 import os
+import re
 import shutil
 from contextlib import contextmanager
 
@@ -48,7 +49,7 @@ def test_a_takeover_is_shown_and_users_text_stays_text(browser, server):
         names = [actor["name"] for actor in server.status()["actors"]]
         expect(page.locator("#actors strong")).to_have_text(names)
         expect(page.locator("figure", has_text="Requests")).to_contain_text("running 1")
-        expect(page.locator("figure", has_text="Output tokens")).not_to_contain_text("generated 0")
+        expect(page.locator("#charts")).to_contain_text(re.compile("generated [1-9]"))
 
         with server.recording() as incidents:
             own.reach(2)
