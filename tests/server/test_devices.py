@@ -1,0 +1,66 @@
+"""What depends on the device's own behaviour, on each device."""
+
+import json
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.server import tiny
+from tests.server.harness import BULKHEAD, is_gone, until
+from tests.server.streams import Undisturbed
+
+FIRST_START_S = 280
+
+
+@pytest.fixture
+def start(launch, checkpoint):
+    flags = (
+        "--model",
+        tiny.write_weights(checkpoint),
+        "--dtype",
+        "float32",
+        "--context-length",
+        8192,
+    )
+    flags += "--max-total-tokens", 16384, "--max-running-requests", 4, "--chunked-prefill-size", 256
+    return lambda *more: launch(*flags, *more, patience_s=FIRST_START_S)
+
+
+@pytest.mark.gpu
+def test_real_gpu_faults_change_no_stream(start):
+    server = start("--device", "cuda")
+    reference = Undisturbed(server, tiny.request(1, max_tokens=8000)).run(4000)
+    faults = {"illegal_access": "illegal_access", "device_assert": "device_assert"}
+    for fault, kind in (faults | {"corrupt_kv": "illegal_access", "kill": "kill"}).items():
+        server.wait_for_full_strength()
+        with server.stream(**reference.body) as stream:
+            stream.reach(100)
+            with server.recording() as incidents:
+                server.inject(fault)
+            stream.advance(100)
+            reference.check(stream)
+        [incident] = incidents
+        assert (incident["kind"], len(incident["requests"])) == (kind, 1)
+        assert (incident["recomputed_tokens"] > 0) == (fault == "corrupt_kv")
+
+    # Device memory is held only through these processes' descriptors.
+    family = server.descendants()
+    server.process.send_signal(signal.SIGKILL)
+    until(lambda: all(map(is_gone, family)), "the server's children to end")
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_servers_crash_dump_can_be_replayed(start, tmp_path, device):
+    server = start("--device", device, "--standby", 0, "--crash-dump-folder", tmp_path / "dumps")
+    server.inject("poison", token_id=4242)
+    with server.stream(prompt=[5, 6, 4242], max_tokens=4):
+        incident = server.until(server.incidents, "an incident")[0]
+    dump = Path(incident["crash_dump"])
+    server.until(dump.exists, "the dump")
+    assert json.loads(dump.read_text())["steps"][0]["requests"][0]["tokens"] == [5, 6, 4242]
+
+    command = [*BULKHEAD, "replay", dump, "--json", "--state-dir", server.state_dir]
+    point = json.loads(subprocess.check_output(command))
+    assert (point["step"], point["kind"]) == (incident["step"], "illegal_access")
