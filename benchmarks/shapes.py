@@ -1,4 +1,4 @@
-"""Writes a checkpoint folder without weights, in a published model's shape, for --load-format dummy.
+"""Writes a folder without weights, in a published model's shape, for --load-format dummy.
 
     python benchmarks/shapes.py qwen3-8b FOLDER
 

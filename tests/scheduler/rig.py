@@ -56,7 +56,7 @@ class Rig:
 
     @property
     def load(self):
-        return self.scheduler.seating.load()
+        return self.scheduler.load
 
     def tell(self, *messages):
         outgoing = [out for each in messages for out in self.scheduler.receive(each, self.now)]

@@ -128,3 +128,9 @@ def test_the_highest_page_is_used_first():
     rig = Rig(pool_tokens=400)
     rig.tell(request(1, [5]))
     assert list(unpack(rig.steps[0].admissions[0].pages)) == [100]
+
+
+def test_the_gateway_hears_of_prefill_steps_that_give_no_token():
+    rig = Rig(prefill_tokens=8)
+    rig.run(request(1, prompt(10, 20)))
+    assert rig.take(Load)[-1].silent_steps == 2

@@ -9,6 +9,8 @@ import itertools
 from collections import deque
 from typing import assert_never
 
+from msgspec.structs import replace
+
 from bulkhead.actors.scheduler.audit import CacheAudit, running_pages
 from bulkhead.actors.scheduler.planner import Flight, Planner
 from bulkhead.actors.scheduler.request import Phase, Request
@@ -52,14 +54,18 @@ class Scheduler:
         self._isolated: deque[Request] = deque()
         """While there are any, the first runs alone and one step deep, until it is cleared."""
         self._stalled_since: dict[Epoch, float] = {}
-        self._recomputed_tokens = 0
+        self._recomputed_tokens = self._silent_steps = 0
         self._last_progress = 0.0
         self._reported_load: Load | None = None
 
     @property
+    def load(self) -> Load:
+        return replace(self.seating.load(), silent_steps=self._silent_steps)
+
+    @property
     def idle(self) -> bool:
         """It holds nothing but cached pages, and waits for nobody."""
-        load = self.seating.load()
+        load = self.load
         work = self._requests or self.planner.flights or load.running or load.waiting
         recovery = self._unjudged or self._isolated or self._stalled_since or not self._audit.done
         return self._serving and not work and not recovery
@@ -111,7 +117,7 @@ class Scheduler:
                 outgoing += self._report_resumed(now)
             if request := self._audit.next_slice():
                 outgoing.append((Role.EXECUTOR, request))
-        if (load := self.seating.load()) != self._reported_load:
+        if (load := self.load) != self._reported_load:
             self._reported_load = load
             outgoing.append((Role.GATEWAY, load))
         return outgoing
@@ -180,6 +186,8 @@ class Scheduler:
         outgoing: list[Outgoing] = []
         if commit.outputs:
             outgoing.append((Role.TOKENIZER, Sampled(commit.outputs)))
+        else:
+            self._silent_steps += 1
         if commit.retried or commit.failed:
             retried = [request.submit.name for request in commit.retried]
             failed = [request.submit.name for request in commit.failed]

@@ -47,7 +47,7 @@ class Judge:
         assert server.supervisor.idle, "something is left in the supervisor"
         assert not any(each.roster.waiting for each in server.children.values() if each.running)
         load = gateway.ledger.load
-        assert load == scheduler.scheduler.seating.load(), "the gateway's counts are stale"
+        assert load == scheduler.scheduler.load, "the gateway's counts are stale"
         assert load.used_pages == 0, "pages are in use at idle"
         assert gateway.ledger.status.state == "ready", f"it is {gateway.ledger.status.state}"
 
