@@ -139,6 +139,20 @@ def _record(reply: Reply, data: bytes, now: float) -> None:
             reply.finish_reason = choice.finish_reason
 
 
+@attrs.define
+class _Events:
+    """Finds what follows each `data:`, wherever the reads happen to end."""
+
+    _take: Callable[[bytes], object]
+    _unfinished_line: bytes = b""
+
+    def feed(self, data: bytes) -> None:
+        *lines, self._unfinished_line = (self._unfinished_line + data).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:"):
+                self._take(line[5:])
+
+
 @attrs.frozen
 class Client:
     """One server. Every request has a connection of its own."""
@@ -175,17 +189,15 @@ class Client:
         """GETs, or POSTs `body`, and returns the JSON answer. Any failure is a `StartError`."""
         method, data = ("GET", b"") if body is None else ("POST", msgspec.json.encode(body))
         received = bytearray()
-        try:
-            async with self._connect() as stream:
-                status = await self._exchange(stream, method, path, data, received.extend)
-        except _BROKEN as error:
-            raise StartError(f"cannot reach {self.url}: {_describe(error)}") from None
-        if status is not None:
-            raise StartError(f"{method} {path}: {status}")
+        await self._ask(method, path, data, received.extend)
         try:
             return msgspec.json.decode(received) if received else None
         except msgspec.DecodeError:
             raise StartError(f"{method} {path}: not JSON: {_excerpt(received)}") from None
+
+    async def follow(self, path: str, body: object, take: Callable[[bytes], object]) -> None:
+        """POSTs `body`, and hands over each event's data. Any failure is a `StartError`."""
+        await self._ask("POST", path, msgspec.json.encode(body), _Events(take).feed)
 
     async def stream(
         self,
@@ -196,15 +208,13 @@ class Client:
     ) -> Reply:
         """Connects, waits at the `gate`, and sends. `on_progress` is called as events arrive."""
         reply = Reply(request, sent=time.perf_counter())
-        unfinished_line = b""
+        now = reply.sent
+        events = _Events(lambda data: _record(reply, data, now))
 
         def take(data: bytes) -> None:
-            nonlocal unfinished_line
+            nonlocal now
             now = time.perf_counter()
-            *lines, unfinished_line = (unfinished_line + data).split(b"\n")
-            for line in lines:
-                if line.startswith(b"data:"):
-                    _record(reply, line[5:], now)
+            events.feed(data)
             if on_progress is not None:
                 on_progress(reply)
 
@@ -223,6 +233,17 @@ class Client:
             reply.sent = time.perf_counter()
         reply.ended = time.perf_counter()
         return reply
+
+    async def _ask(
+        self, method: str, path: str, body: bytes, take: Callable[[bytes], object]
+    ) -> None:
+        try:
+            async with self._connect() as stream:
+                status = await self._exchange(stream, method, path, body, take)
+        except _BROKEN as error:
+            raise StartError(f"cannot reach {self.url}: {_describe(error)}") from None
+        if status is not None:
+            raise StartError(f"{method} {path}: {status}")
 
     @asynccontextmanager
     async def _connect(self) -> AsyncIterator[trio.abc.Stream]:

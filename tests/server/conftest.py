@@ -1,6 +1,7 @@
 import pytest
 
 from tests.server import tiny
+from tests.server.agents import agent_server, calm, shared_agent_server  # noqa: F401
 from tests.server.harness import launch, serving  # noqa: F401
 
 ON_CPU = ("--device", "cpu", "--dtype", "float32")

@@ -1,0 +1,207 @@
+"""`bulkhead chat`.
+
+Answers go to standard output and all else to standard error, so a pipe carries only the answers.
+"""
+
+import argparse
+import importlib
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, TextIO
+
+import attrs
+import msgspec
+import trio
+
+from bulkhead.cli import values
+from bulkhead.cli.client import Client
+from bulkhead.cli.display import safe
+from bulkhead.cli.options import add_groups, value
+from bulkhead.cli.remote import ADDRESS, Remote
+from bulkhead.messages.config import StartError
+
+SILENCE_S = 600.0
+HINT = "Ctrl-C stops an answer, /clear forgets the conversation, and Ctrl-D leaves."
+DIM, PLAIN = "\x1b[2m", "\x1b[0m"
+
+_OBEYED = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+"""Controls but tab and newline, and what reorders a line. Prose needs the other unprintables."""
+
+# fmt: off
+SAMPLING = [
+    value("--max-tokens TOKENS", values.positive, None,
+          "Of each answer. Default: the room that is left."),
+    value("--temperature T", values.from_zero, None,
+          "0 is greedy. This and the next four default to the server's."),
+    value("--top-p P", values.above_zero, None, "Keep the likeliest tokens that add up to this."),
+    value("--top-k N", values.natural, None, "Keep this many of the likeliest tokens."),
+    value("--min-p P", values.from_zero, None, "Drop tokens below this share of the likeliest."),
+    value("--repetition-penalty X", values.above_zero, None, "Above 1 discourages repeats."),
+    value("--seed N", int, None, "Default: a new one for each answer."),
+]
+GROUPS = {
+    "Server": ADDRESS,
+    "Conversation": [
+        value("--system TEXT", str, None, "The system message."),
+        value("--extra-body JSON", values.json_object, "{}",
+              "Fields to add to every request, such as chat_template_kwargs."),
+    ],
+    "Sampling": SAMPLING,
+}
+# fmt: on
+
+
+class _Delta(msgspec.Struct):
+    content: str | None = None
+    reasoning_content: str | None = None
+
+
+class _Choice(msgspec.Struct):
+    delta: _Delta
+    finish_reason: str | None = None
+
+
+class _Error(msgspec.Struct):
+    message: str
+
+
+class _Event(msgspec.Struct):
+    choices: tuple[_Choice, ...] = ()
+    error: _Error | None = None
+
+
+@attrs.define
+class _Pane:
+    """The model's text on its way to one stream."""
+
+    _stream: TextIO
+    _dim: bool = False
+    _in_line: bool = False
+
+    def write(self, text: str) -> None:
+        self._in_line = not text.endswith("\n")
+        text = _OBEYED.sub(lambda found: safe(found[0]), text)
+        # Dimmed piece by piece, so that no way of ending leaves the terminal dim.
+        print(DIM + text + PLAIN if self._dim else text, end="", file=self._stream, flush=True)
+
+    def end_line(self) -> None:
+        if self._in_line:
+            self.write("\n")
+
+
+@attrs.define
+class _Answer:
+    """Shows itself as it arrives."""
+
+    text: str = ""
+    finish_reason: str | None = None
+    _content: _Pane = attrs.field(factory=lambda: _Pane(sys.stdout))
+    _reasoning: _Pane = attrs.field(factory=lambda: _Pane(sys.stderr, dim=sys.stderr.isatty()))
+
+    def take(self, data: bytes) -> None:
+        if data.strip() == b"[DONE]":
+            return
+        try:
+            event = msgspec.json.decode(data, type=_Event)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise StartError(f"malformed event: {error}") from None
+        if event.error is not None:
+            raise StartError(event.error.message)
+        for choice in event.choices:
+            if thought := choice.delta.reasoning_content:
+                self._reasoning.write(thought)
+            if text := choice.delta.content:
+                self.text += text
+                self._reasoning.end_line()
+                self._content.write(text)
+            self.finish_reason = choice.finish_reason
+
+    def close(self) -> None:
+        self._reasoning.end_line()
+        self._content.end_line()
+
+
+@attrs.define
+class _Conversation:
+    _client: Client
+    _fields: dict[str, Any]
+    _opening: list[dict[str, str]]
+    _turns: list[dict[str, str]] = attrs.field(factory=list)
+
+    def clear(self) -> None:
+        self._turns.clear()
+
+    def ask(self, question: str) -> None:
+        """An answer that is stopped is kept as far as it got. One that fails is forgotten."""
+        asked, answer = {"role": "user", "content": question}, _Answer()
+        body = {**self._fields, "messages": [*self._opening, *self._turns, asked], "stream": True}
+        try:
+            trio.run(self._client.follow, "/v1/chat/completions", body, answer.take)
+        except* KeyboardInterrupt:  # the connection has closed, which ends the server's work
+            answer.finish_reason = "interrupt"
+        finally:
+            answer.close()
+        match answer.finish_reason:
+            case None:
+                raise StartError("the answer ended early")
+            case "interrupt":
+                _note("[stopped]")
+            case "length":
+                _note("[out of tokens]")
+        if answer.text:
+            self._turns += [asked, {"role": "assistant", "content": answer.text}]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_groups(parser, GROUPS)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    client = Remote.named_by(arguments, SILENCE_S).client
+    model = _served_model(client)
+    names = [flag.names[0].removeprefix("--").replace("-", "_") for flag in SAMPLING]
+    sampling = {name: given for name in names if (given := getattr(arguments, name)) is not None}
+    opening = [{"role": "system", "content": arguments.system}] if arguments.system else []
+    chat = _Conversation(client, {"model": model, **sampling, **arguments.extra_body}, opening)
+    if attended := sys.stdin.isatty():
+        _note(f"{model} at {client.url}. {HINT}")
+    for line in _typed_lines() if attended else sys.stdin:
+        # Bytes that were not UTF-8 have become lone surrogates, which JSON cannot carry.
+        question = line.rstrip().encode(errors="replace").decode()
+        try:
+            if question == "/clear":
+                chat.clear()
+            elif question:
+                chat.ask(question)
+        except StartError as error:
+            if not attended:  # a script's later lines count on this answer
+                raise
+            _note(f"[{error}]")
+    return 0
+
+
+def _served_model(client: Client) -> str:
+    match trio.run(client.call, "/v1/models"):
+        case {"data": [{"id": str(name)}, *_]}:
+            return name
+        case _:
+            raise StartError(f"{client.url} lists no model")
+
+
+def _typed_lines() -> Iterator[str]:
+    with suppress(ImportError):
+        importlib.import_module("readline")  # gives `input` editing and a history
+    while True:
+        try:
+            yield input("> " if sys.stdout.isatty() else "")
+        except KeyboardInterrupt:  # drops the line, as a shell does
+            _note("")
+        except EOFError:
+            _note("")
+            return
+
+
+def _note(text: str) -> None:
+    print(safe(text), file=sys.stderr, flush=True)
