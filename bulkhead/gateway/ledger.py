@@ -53,6 +53,7 @@ COUNTER_BITS = 40
 _FAILURES = {
     "error": (Cause.FAULT, "the request failed"),
     "expired": (Cause.UNAVAILABLE, "the request waited in the queue for too long"),
+    "stuck": (Cause.INVALID, "the grammar cannot be enforced"),
 }
 
 
@@ -265,7 +266,9 @@ class Ledger:
             request.note_service(output.service)
         if (finish := output.finish) is not None and finish.reason in _FAILURES:
             cause, message = _FAILURES[finish.reason]
-            self._fail(request.order, Failure(cause, finish.error or message))
+            constraint = request.prompt.fields.constraint or "tools"
+            field = constraint if cause is Cause.INVALID else None
+            self._fail(request.order, Failure(cause, finish.error or message, field))
             return True
         self._deliver(request, output, now)
         if finish is None and output.tokens and request.id in self._witness.suspects:

@@ -133,8 +133,9 @@ class Constraint(Record, frozen=True):
 
 
 class Finish(Record, frozen=True):
-    reason: Literal["stop", "length", "tool_calls", "abort", "error", "expired"]
-    """The last two fail the request. "expired" is the queue's deadline; "abort", the gateway's."""
+    reason: Literal["stop", "length", "tool_calls", "abort", "error", "expired", "stuck"]
+    """The last three fail the request. "expired" is the queue's deadline, "stuck" a grammar that
+    cannot go on, and "abort" the gateway's."""
     matched: int | str | None = None
     """The token or string behind a "stop"."""
     error: str | None = None

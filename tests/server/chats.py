@@ -41,8 +41,8 @@ class Reply:
         return self
 
 
-def events_of(lines):
-    for line in lines:
+def events_of(answer):
+    for line in answer.content.decode().split("\n"):
         if line.startswith("data: {"):
             yield json.loads(line.removeprefix("data: "))
 
@@ -58,7 +58,7 @@ def in_both_modes(server, **fields):
     options = {"stream": True, "stream_options": {"include_usage": True}}
     answer = server.post(CHAT, **{"messages": HELLO, "seed": 1, **fields, **options})
     streamed = Reply()
-    for event in events_of(answer.content.decode().split("\n")):
+    for event in events_of(answer):
         streamed.take(event)
     assert streamed == whole(server, **fields)
     return streamed

@@ -93,7 +93,8 @@ class Planner:
             elif token == NOT_FINITE:
                 self._taint(request, commit)
             elif index in result.grammar_failures:
-                commit.outputs.append(request.grammar_failure(result.grammar_failures[index]))
+                error = result.grammar_failures[index]
+                commit.outputs.append(request.grammar_failure(error, "stuck"))
                 request.phase = Phase.ENDED
             else:
                 if request.score_from and (scores := scored.get((index, request.score_from))):

@@ -157,11 +157,11 @@ class Request:
             finish = Finish("length")
         return self._output([token], finish, scores)
 
-    def failure(self, error: str, reason: Literal["error", "expired"] = "error") -> Output:
+    def failure(self, error: str, reason: Literal["error", "expired", "stuck"] = "error") -> Output:
         return self._output([], Finish(reason, error=error))
 
-    def grammar_failure(self, error: str) -> Output:
-        return self.failure(f"the grammar cannot be enforced: {error}")
+    def grammar_failure(self, error: str, reason: Literal["error", "stuck"] = "error") -> Output:
+        return self.failure(f"the grammar cannot be enforced: {error}", reason)
 
     def _output(
         self, tokens: list[int], finish: Finish | None, scores: Scores | None = None
