@@ -5,7 +5,9 @@ Answers go to standard output and all else to standard error, so a pipe carries 
 
 import argparse
 import importlib
+import os
 import re
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -84,7 +86,12 @@ class _Pane:
         self._in_line = not text.endswith("\n")
         text = _OBEYED.sub(lambda found: safe(found[0]), text)
         # Dimmed piece by piece, so that no way of ending leaves the terminal dim.
-        print(DIM + text + PLAIN if self._dim else text, end="", file=self._stream, flush=True)
+        text = DIM + text + PLAIN if self._dim else text
+        try:
+            print(text, end="", file=self._stream, flush=True)
+        except BrokenPipeError:  # its reader has had enough; Python would flush it again at exit
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+            sys.exit(128 + signal.SIGPIPE)
 
     def end_line(self) -> None:
         if self._in_line:

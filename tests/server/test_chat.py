@@ -93,6 +93,14 @@ def test_a_refusal_ends_a_pipe(agent_server):
         assert cause in errors
 
 
+def test_a_reader_that_has_had_enough_ends_it_quietly(agent_server):
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(command(agent_server, ignore_eos=True), **pipes) as process:
+        process.stdout.close()
+        _, errors = process.communicate(b"Hello\n", PATIENCE_S)
+    assert (process.returncode, errors) == (128 + signal.SIGPIPE, b"")
+
+
 def test_a_terminal_outlives_an_interrupt_and_a_failure(agent_server):
     endless = thinking("<think>hm</think>")
     endless["regex"] += "(la){99999}"
