@@ -1,0 +1,179 @@
+"""Every field of every route that `/openapi.json` lists, with good, borderline and bad values.
+
+`BULKHEAD_FUZZ_EXAMPLES=8` searches for longer.
+"""
+
+import json
+import operator
+import os
+import re
+from collections import Counter
+from urllib.parse import quote
+
+import httpx
+import pytest
+from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import strategies as st
+
+from tests.server import fuzzing, tiny
+from tests.server.agents import HELLO, KEY
+from tests.server.chats import events_of
+from tests.server.streams import PATIENCE_S
+
+EXAMPLES = int(os.environ.get("BULKHEAD_FUZZ_EXAMPLES", 2))
+"""For each field. An example is three requests, and the first is Hypothesis's simplest."""
+
+TEXT, TOOL = "one, two, three,", {"name": fuzzing.WORDS[0]}
+# These have scores and a tool, since other fields do nothing or are refused without them.
+GENERATING = {
+    "/generate": {"text": TEXT, "sampling_params": {"max_new_tokens": 2}, "return_logprob": True},
+    "/v1/completions": {"prompt": TEXT, "max_tokens": 2, "logprobs": 1},
+    "/v1/chat/completions": {
+        "messages": HELLO,
+        "max_tokens": 2,
+        "logprobs": True,
+        "tools": [{"type": "function", "function": TOOL}],
+    },
+    "/v1/responses": {
+        "input": TEXT,
+        "max_output_tokens": 2,
+        "tools": [{"type": "function", **TOOL}],
+    },
+    "/v1/messages": {"messages": HELLO, "max_tokens": 2, "tools": [{**TOOL, "input_schema": {}}]},
+}
+PLAIN_BODIES = {
+    **GENERATING,
+    "/v1/messages/count_tokens": {"messages": HELLO},
+    "/tokenize": {"prompt": "Hello"},
+    "/v1/tokenize": {"prompt": ["Hello"]},
+    "/detokenize": {"tokens": [5]},
+    "/v1/detokenize": {"tokens": [[5]]},
+    "/abort_request": {},
+    "/faults": {"kind": "poison", "token_id": tiny.VOCAB},
+}
+
+
+@pytest.fixture(scope="module")
+def http(shared_agent_server):
+    options = {"headers": {"x-api-key": KEY}, "timeout": PATIENCE_S, "trust_env": False}
+    with httpx.Client(base_url=shared_agent_server.url, **options) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def paths(http):
+    document = http.get("/openapi.json").json()
+    return fuzzing.inlined(document["paths"], document["components"]["schemas"])
+
+
+def for_examples(name, strategy, check):
+    """Nothing is shrunk: a server that has failed once does not answer as before."""
+    options = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+    run = given(strategy)(lambda example: check(example))
+    seed(name)(settings(max_examples=EXAMPLES, phases=[Phase.generate], **options)(run))()
+
+
+def overlaid(plain, changes):
+    """A length is never taken away, since the tiny model would go on for minutes."""
+    match plain, changes:
+        case {"max_new_tokens": _}, list():
+            return [overlaid(plain, each) for each in changes]
+        case dict(), dict():
+            body = plain | {
+                name: overlaid(plain.get(name), value)
+                for name, value in changes.items()
+                if value is not None or not (name in plain and name.startswith("max_"))
+            }
+            if "input_ids" in changes and "text" not in changes:
+                body.pop("text", None)
+            return body
+    return changes
+
+
+def is_meant_to_disturb(path, body):
+    match path, body:
+        case "/abort_request", {"abort_all": True}:
+            return True
+        case "/abort_request", {"rid": str(prefix)}:
+            return bool(prefix) and "cmpl-".startswith(prefix)  # as the bystander's ids do
+        case "/faults", {"kind": "poison", "token_id": token}:
+            return type(token) is int and 0 <= token < tiny.VOCAB
+        case "/faults", {"token_id": None}:
+            return True
+    return False
+
+
+def check(answer, sent):
+    assert answer.status_code < 500, (sent, answer.text)
+    if answer.is_error:
+        assert answer.json()["error"]["message"], sent
+    elif answer.headers.get("content-type", "").startswith("text/event-stream"):
+        events = list(events_of(answer))
+        # Only a grammar can turn out to be bad input once a stream has begun.
+        errors = [event["error"]["message"] for event in events if event.get("error")]
+        assert events and all("grammar cannot be enforced" in each for each in errors), sent
+    elif answer.headers.get("content-type") == "application/json":
+        answer.json()
+
+
+def has_output(answer):
+    """Its usage counts tokens that only an executor can have made."""
+    return bool(re.search(r'"(completion|output)_tokens":[1-9]', answer.text))
+
+
+def test_no_route_with_a_body_is_left_out(paths):
+    assert {path for path in paths if "requestBody" in paths[path].get("post", {})} == {
+        *PLAIN_BODIES
+    }
+
+
+@pytest.mark.parametrize("path", PLAIN_BODIES)
+def test_every_field_of_a_body(calm, http, paths, path):
+    schema = paths[path]["post"]["requestBody"]["content"]["application/json"]["schema"]
+    # What a body requires is in the plain one. The changes to it need only be what they aim at.
+    fields = list(fuzzing.fields({**schema, "required": []}))
+    company = st.just({}) | st.one_of(place(fuzzing.ordinary(each)) for _, each, place in fields)
+    if path in GENERATING:
+        modes = st.sampled_from([{}, {"stream": True, "stream_options": {"include_usage": True}}])
+        company = st.builds(operator.or_, modes, company)
+    tally = Counter()
+
+    def send(example):
+        others, *tries = example
+        for changes in tries:
+            body = overlaid(PLAIN_BODIES[path], overlaid(others, changes))
+            if not is_meant_to_disturb(path, body):
+                answer = http.post(path, content=json.dumps(body))
+                check(answer, body)
+                tally.update(sent=1, refused=answer.is_error, generated=has_output(answer))
+
+    for name, field, place in fields:
+        kinds = fuzzing.ordinary(field), fuzzing.edges(field), fuzzing.ANYTHING
+        for_examples(path + name, st.tuples(company, *map(place, kinds)), send)
+    assert tally["refused"]
+    if path in GENERATING:
+        assert tally["generated"] > tally["sent"] / 3, tally
+
+
+def test_every_parameter_of_a_url(calm, http, paths):
+    for path, operations in paths.items():
+        for method, operation in operations.items():
+            if "requestBody" not in operation:
+                check(http.request(method, path), path)
+            for parameter in operation["parameters"]:
+                name, schema = parameter["name"], parameter["schema"]
+                # A flush waits for the bystander as long as it is told to.
+                values = (fuzzing.edges(schema) | fuzzing.ANYTHING).filter(is_no_long_wait)
+
+                def send(values, method=method, path=path, name=name):
+                    for value in values:
+                        text = quote(str(value), safe="", errors="surrogatepass")
+                        slot = f"{{{name}}}"
+                        url = path.replace(slot, text) if slot in path else f"{path}?{name}={text}"
+                        check(http.request(method, url), url)
+
+                for_examples(path + name, st.lists(values, min_size=10, max_size=10), send)
+
+
+def is_no_long_wait(value):
+    return not (isinstance(value, int | float) and 0.1 < value < float("inf"))
