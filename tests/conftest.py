@@ -1,6 +1,6 @@
 import os
 
-os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as in an executor; read when torch loads
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # servers share the cores with the tests
 
 import pytest
 import torch

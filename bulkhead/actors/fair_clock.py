@@ -18,7 +18,7 @@ class FairClock:
 
     def tick(self, now: float) -> float:
         """The seconds since the last tick, less those in which the process waited for a CPU."""
-        queued_s = _queued_seconds(self._pid)
+        queued_s = queued_seconds(self._pid)
         waited = max(0.0, queued_s - self._last_queued_s) if self._last_queued_s else 0.0
         elapsed = min(now - self._last_tick, LONGEST_TICK_S)
         self._last_tick, self._last_queued_s = now, queued_s
@@ -33,7 +33,8 @@ def process_state(pid: int) -> str:
         return "X"
 
 
-def _queued_seconds(pid: int) -> float:
+def queued_seconds(pid: int) -> float:
+    """How long its threads have been ready to run without a CPU, in all."""
     try:
         threads = list(Path(f"/proc/{pid}/task").iterdir())
         return sum(int((thread / "schedstat").read_text().split()[1]) for thread in threads) / 1e9

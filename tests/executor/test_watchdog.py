@@ -45,7 +45,7 @@ def test_the_estimate_grows_with_tokens_and_with_context():
 
 def test_time_spent_waiting_for_a_cpu_does_not_count(monkeypatch):
     queued = iter([5.0, 5.0, 5.2, 6.0, 6.0])
-    monkeypatch.setattr(fair_clock, "_queued_seconds", lambda _: next(queued))
+    monkeypatch.setattr(fair_clock, "queued_seconds", lambda _: next(queued))
     clock = fair_clock.FairClock(0, 0.0)
     ticks = [clock.tick(now) for now in (0.25, 0.5, 0.75, 1.0, 60.0)]
     assert ticks == pytest.approx([0.25, 0.25, 0.05, 0.0, fair_clock.LONGEST_TICK_S])

@@ -42,7 +42,7 @@ def test_silence(state, watch, alarm, monkeypatch):
 
 def test_waiting_for_a_cpu_is_not_silence(monkeypatch):
     queued_s = (tick * 0.25 for tick in range(1, 1000))
-    monkeypatch.setattr(fair_clock, "_queued_seconds", lambda _: next(queued_s))
+    monkeypatch.setattr(fair_clock, "queued_seconds", lambda _: next(queued_s))
     assert first_alarm() is None
 
 

@@ -127,7 +127,7 @@ async def _call(
     thread: PinnedThread, config: Config, function: Callable[[], T], step: int | None = None
 ) -> T:
     try:
-        return await thread.run(function)
+        return await thread.run(torch.inference_mode()(function))
     except StartError:
         raise
     except Exception as error:
@@ -138,7 +138,6 @@ async def _call(
 
 
 def _prepare(launch: Launch) -> Prepared:
-    torch.set_grad_enabled(False)
     if launch.memory is not None:
         return Startup(launch.config).attach(launch.memory, *launch.descriptors)
     prepared = Startup(launch.config).load(launch.config.supervisor.standbys)

@@ -14,8 +14,8 @@ def executor_environment(state_dir: str) -> dict[str, str]:
         "FLASHINFER_WORKSPACE_BASE": str(kernels / "flashinfer"),
         # Steps of ever-changing size would otherwise fragment memory far past the measured peak.
         "PYTORCH_ALLOC_CONF": "expandable_segments:True",
-        # Threads that spin for a sibling without a core make a busy host ten times slower.
-        "OMP_WAIT_POLICY": "PASSIVE",
+        # Long enough to span the Python between two kernels, and no longer: see `team`.
+        "GOMP_SPINCOUNT": "10000",
         **_threads_within_quota(),
         **os.environ,
         # FlashInfer runs ninja by name, and the environment that has it may not be activated.

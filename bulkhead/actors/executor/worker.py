@@ -1,13 +1,18 @@
 """What the executor's device thread does with each message."""
 
+import os
+import time
 from collections.abc import Callable
 from typing import TypeAlias, assert_never
 
 import attrs
 import numpy as np
+import torch
 from msgspec.structs import replace
 
 from bulkhead.actors.executor.matchers import Matchers
+from bulkhead.actors.executor.team import Team
+from bulkhead.actors.fair_clock import queued_seconds
 from bulkhead.gpu.injection import Injector
 from bulkhead.gpu.staging import Download
 from bulkhead.gpu.startup import Prepared
@@ -38,8 +43,14 @@ class Worker:
     def __init__(self, prepared: Prepared, matchers: Matchers) -> None:
         self._prepared, self._runner, self._matchers = prepared, prepared.runner, matchers
         self._injector = Injector(prepared)
+        self._team = None
+        if prepared.weights.data.is_cpu:
+            self._team = Team(
+                torch.get_num_threads(), time.monotonic(), queued_seconds(os.getpid())
+            )
 
     def launch(self, job: Job) -> Result:
+        self._fit_team(job)
         match job.work:
             case Step():
                 return self._step(job, job.work)
@@ -62,6 +73,16 @@ class Worker:
             marker.wait()  # so that a fault shows at once
 
         return nothing
+
+    def _fit_team(self, job: Job) -> None:
+        if (team := self._team) is None:
+            return
+        if team.due(now := time.monotonic()):
+            team.sample(now, queued_seconds(os.getpid()))
+        if isinstance(job.work, Promote):  # the next standby is about to start
+            team.give_up(1, now)
+        if team.size != torch.get_num_threads():
+            torch.set_num_threads(team.size)
 
     def _step(self, job: Job, step: Step) -> Result:
         job.estimate_s = sum(len(each.tokens) for each in step.admissions) / CHECKED_BYTES_PER_S

@@ -21,8 +21,8 @@ class Group:
     """[sequences * queries]: where they are in the step."""
     slots: Tensor
     """[sequences, context]. Padding repeats a real slot: masking would not hide a stale NaN."""
-    visible: Tensor
-    """[sequences, 1, queries, context]"""
+    visible: Tensor | None
+    """[sequences, 1, queries, context], or None if everything is."""
 
 
 def group_sequences(tables: RowTables, sequences: Sequences) -> list[Group]:
@@ -40,11 +40,12 @@ def group_sequences(tables: RowTables, sequences: Sequences) -> list[Group]:
             context = torch.arange(int(ends.max()), device=ends.device)
             positions = torch.minimum(context, ends - 1)
             pages = tables.pages[sequences.rows[members, None], positions // tables.page_size]
+            visible = context <= (ends - count + query)[:, None, :, None]
             groups.append(
                 Group(
                     tokens=(sequences.offsets[members, None] + query).flatten(),
                     slots=pages.long() * tables.page_size + positions % tables.page_size,
-                    visible=context <= (ends - count + query)[:, None, :, None],
+                    visible=None if visible.all() else visible,
                 )
             )
     return groups
@@ -52,26 +53,25 @@ def group_sequences(tables: RowTables, sequences: Sequences) -> list[Group]:
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, groups: list[Group]) -> Tensor:
     """`queries` and the result are [tokens, heads, dim]; the others, [slots, KV heads, dim]."""
-    _, heads, dim = queries.shape
-    kv_heads = keys.shape[1]
+    if len(groups) == 1:  # it has every token, in order
+        return _attend_group(queries, keys, values, groups[0])
     out = queries.new_empty(queries.shape)
     for group in groups:
-        size, _, count, context = group.visible.shape
-        query = queries.index_select(0, group.tokens)
-        key, value = (
-            plane.index_select(0, group.slots.view(-1))
-            .view(size, context, kv_heads, dim)
-            .transpose(1, 2)
-            for plane in (keys, values)
-        )
-        if count == 1:
-            # The heads that share a KV head become its queries, and read it once.
-            query = query.view(size, kv_heads, -1, dim)
-            result = F.scaled_dot_product_attention(query, key, value, group.visible)
-        else:
-            query = query.view(size, count, heads, dim).transpose(1, 2)
-            result = F.scaled_dot_product_attention(
-                query, key, value, group.visible, enable_gqa=True
-            ).transpose(1, 2)
-        out[group.tokens] = result.reshape(-1, heads, dim)
+        out[group.tokens] = _attend_group(queries[group.tokens], keys, values, group)
     return out
+
+
+def _attend_group(queries: Tensor, keys: Tensor, values: Tensor, group: Group) -> Tensor:
+    (tokens, heads, dim), kv_heads = queries.shape, keys.shape[1]
+    (size, context), slots = group.slots.shape, group.slots.view(-1)
+    key = keys.index_select(0, slots).view(size, context, kv_heads, dim).transpose(1, 2)
+    value = values.index_select(0, slots).view(size, context, kv_heads, dim).transpose(1, 2)
+    if tokens == size:
+        # The heads that share a KV head become its queries, and read it once.
+        query = queries.view(size, kv_heads, -1, dim)
+        result = F.scaled_dot_product_attention(query, key, value, group.visible)
+    else:
+        query = queries.view(size, -1, heads, dim).transpose(1, 2)
+        result = F.scaled_dot_product_attention(query, key, value, group.visible, enable_gqa=True)
+        result = result.transpose(1, 2)
+    return result.reshape(-1, heads, dim)

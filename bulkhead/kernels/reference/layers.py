@@ -7,11 +7,15 @@ from torch import Tensor
 
 def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """[tokens, inputs] times the transpose of [outputs, inputs]."""
-    if len(hidden) > 1 or not hidden.is_cpu:
+    if hidden.shape[0] > 1 or not hidden.is_cpu:
         return F.linear(hidden, weight, bias)
     # oneDNN repacks the weights on every call, which for one token doubles the time.
-    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
+    # Its `flags` context manager would cost a tenth of what this saves.
+    torch._C._set_mkldnn_enabled(False)
+    try:
         return F.linear(hidden, weight, bias)
+    finally:
+        torch._C._set_mkldnn_enabled(True)
 
 
 def add_rms_norm(update: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -44,7 +48,7 @@ def rotate_and_store(
     returns       [tokens, query heads, dim]
     """
     _, kv_heads, dim = keys.shape
-    heads = qkv.view(len(qkv), -1, dim)
+    heads = qkv.unflatten(1, (-1, dim))
     rotating = heads[:, :-kv_heads].float()
     if norms is not None:
         parts = rotating[:, :-kv_heads], rotating[:, -kv_heads:]
@@ -52,7 +56,8 @@ def rotate_and_store(
         rotating = torch.cat(normed, dim=1)
     cos, sin = angles[:, None].chunk(2, dim=-1)
     low, high = rotating.chunk(2, dim=-1)
-    rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(qkv.dtype)
-    keys[slots] = rotated[:, -kv_heads:]
-    values[slots] = heads[:, -kv_heads:]
+    halves = (low * cos).addcmul_(high, sin, value=-1), (high * cos).addcmul_(low, sin)
+    rotated = torch.cat(halves, dim=-1).to(qkv.dtype)
+    keys.index_copy_(0, slots, rotated[:, -kv_heads:])
+    values.index_copy_(0, slots, heads[:, -kv_heads:])
     return rotated[:, :-kv_heads]

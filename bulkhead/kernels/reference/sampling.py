@@ -20,8 +20,7 @@ def draw(logits: Tensor, tables: RowTables, sequences: Sequences) -> Tensor:
     Minus infinity only rules a token out. NaN, plus infinity or no token left fails the row.
     """
     logits = logits.float()
-    peaks, drawn = logits.max(dim=-1)
-    finite = peaks.isfinite()
+    drawn, finite = _argmax(logits), logits.amax(dim=-1).isfinite()
     positions = tables.lengths[sequences.rows] + sequences.offsets.diff()
     for index in (finite & (tables.temperature[sequences.rows] > 0)).nonzero()[:, 0].tolist():
         row = sequences.rows[index]
@@ -30,8 +29,13 @@ def draw(logits: Tensor, tables: RowTables, sequences: Sequences) -> Tensor:
         scores = logits[index] / temperature
         scores += gumbel(tables.keys[row], positions[index], len(scores))
         scores.masked_fill_(logits[index] < cutoff(logits[index], temperature, *filters), -np.inf)
-        drawn[index] = scores.argmax()
+        drawn[index] = _argmax(scores)
     return torch.where(finite, drawn, NOT_FINITE).int()
+
+
+def _argmax(scores: Tensor) -> Tensor:
+    """NumPy's is vectorised, and torch's on a CPU is not."""
+    return torch.as_tensor(scores.cpu().numpy().argmax(-1), device=scores.device)
 
 
 def gumbel(key: Tensor, position: Tensor, vocabulary: int) -> Tensor:
