@@ -115,7 +115,15 @@ def test_a_batch_survives_its_executor(started, folder, monkeypatch):
     assert not executor.is_running()
 
 
-def test_an_interrupt_withdraws_the_work(engine, monkeypatch):
+@pytest.fixture
+def interruptible():
+    """A shell starts its background jobs with SIGINT ignored, and Python leaves it so."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_an_interrupt_withdraws_the_work(engine, monkeypatch, interruptible):
     on_first_result(monkeypatch, lambda: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):  # the rest would take hours
         engine.generate(["a"] * 20_000, GREEDY | {"max_new_tokens": 500})

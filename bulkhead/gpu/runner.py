@@ -17,6 +17,7 @@ from bulkhead.gpu.sampler.scores import PendingScores, Scorer
 from bulkhead.gpu.staging import Download, overwrite, upload
 from bulkhead.kernels.bundle import Kernels
 from bulkhead.kernels.tables import Sequences
+from bulkhead.messages.base import Packed
 from bulkhead.messages.config import DeviceConfig
 from bulkhead.messages.layout import window_tokens
 from bulkhead.messages.steps import RESERVED_PAGE, Step, StepFinished, Transfer, Verify
@@ -100,8 +101,11 @@ class Runner:
         scores = self._scorer.score_outputs(batch, forward.logits, drawn)
         return Drawn(Download.start(drawn), forward.scores + scores)
 
-    def verify(self, request: Verify | Transfer) -> Tensor:
-        """For each page, whether some slot does not hold what the scheduler believes."""
+    def verify(self, request: Verify | Transfer) -> Callable[[], Packed]:
+        """Queues a check that each slot holds what the scheduler believes.
+
+        What is returned waits for the pages in which one does not.
+        """
         page_size = self._config.limits.page_size
 
         def uploaded(packed: bytes) -> Tensor:
@@ -118,7 +122,8 @@ class Runner:
                 found = self._kernels.checksum(pool.words, slots, tokens, positions)
                 wrong = (found != pool.checksums[slots]) & (tokens >= 0)
                 bad |= wrong.view(-1, page_size).any(dim=1) & (pages != RESERVED_PAGE)
-        return bad
+        verdicts = Download.start(bad)
+        return lambda: np.frombuffer(request.pages, np.int32)[verdicts.array()].tobytes()
 
     def capture_graphs(self, pools: list[KVPool]) -> None:
         """Moves to `pools` without touching them, so a standby can have them read-only."""

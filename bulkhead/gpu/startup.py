@@ -82,8 +82,7 @@ class Startup:
         if config.tiers is None:
             return self._finish(model, held_weights, pool, memory, None)
         host_pages, host = self._make_host_tier(memory)
-        with torch.inference_mode(False):
-            digest = weights.digest(model) if config.tiers.storage else b""
+        digest = weights.digest(model) if config.tiers.storage else b""
         memory = replace(memory, host_pages=host_pages, weights_digest=digest)
         return self._finish(model, held_weights, pool, memory, host)
 
@@ -105,7 +104,6 @@ class Startup:
         spec = replace(self._config.model, tied_head=tied_head)
         return build_model(replace(self._config, model=spec), self._kernels, self._device)
 
-    @torch.inference_mode(False)  # as are the threads that fill the weights
     def _fill(self, model: Model, size: int, checkpoint: Checkpoint | None) -> Region:
         if self._device.type == "cpu" and size > (total := sizing.host_memory_bytes()):
             raise StartError(

@@ -15,7 +15,6 @@ from bulkhead.gpu import host_tier
 from bulkhead.gpu.checks import Ints, ints, require, require_distinct, require_within
 from bulkhead.gpu.lanes import CudaLane, HostLane, Lane
 from bulkhead.gpu.runner import Runner
-from bulkhead.gpu.staging import Download
 from bulkhead.messages.base import Packed
 from bulkhead.messages.config import DeviceConfig
 from bulkhead.messages.layout import CHECKSUM_BYTES, PageLayout
@@ -88,12 +87,7 @@ class Transfers:
             device, host, sizes = pieces(strip)
             self.offload_lane.copy(host, device, sizes)
         with self.offload_lane.current():
-            return self.check(transfer)()
-
-    def check(self, transfer: Transfer) -> Callable[[], Packed]:
-        """Queues the check of the device's side. What is returned waits for the bad pages."""
-        bad = Download.start(self._runner.verify(transfer))
-        return lambda: np.frombuffer(transfer.pages, np.int32)[bad.array()].tobytes()
+            return self._runner.verify(transfer)()
 
     def _pieces_of(self, transfer: Transfer) -> Callable[[Strip], tuple[Ints, Ints, Ints]]:
         """Checks it. The result gives a strip's device addresses, host addresses and sizes."""

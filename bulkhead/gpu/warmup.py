@@ -10,7 +10,6 @@ from bulkhead.gpu.attention import warm_up_counts
 from bulkhead.gpu.rows import HostBatch
 from bulkhead.gpu.runner import Runner
 from bulkhead.gpu.sampler.edits import Masks
-from bulkhead.gpu.staging import Download
 from bulkhead.messages.base import pack
 from bulkhead.messages.config import DeviceConfig, Limits
 from bulkhead.messages.model import ModelSpec
@@ -87,7 +86,7 @@ def warm_up(runner: Runner, config: DeviceConfig) -> StepCost:
     for counts in small:
         _time(runner, counts, config, DEMANDING)
     nothing = pack([0] * config.limits.page_size)
-    Download.start(runner.verify(Verify(pack([RESERVED_PAGE]), pack([0]), nothing))).wait()
+    runner.verify(Verify(pack([RESERVED_PAGE]), pack([0]), nothing))()
     _time(runner, [1], config, PLAIN)
     one_token_s = _time(runner, [1], config, PLAIN)
     largest_s = _time(runner, largest, config, DEMANDING)

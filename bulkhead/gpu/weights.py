@@ -2,10 +2,11 @@
 
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from queue import SimpleQueue
+from typing import Any
 
 import torch
 import xxhash
@@ -47,9 +48,9 @@ def load(model: nn.Module, checkpoint: Checkpoint) -> None:
     total = sum(parameter.nbytes for parameter in model.parameters())
     with (
         tqdm(desc="Loading weights", total=total, unit="B", unit_scale=True) as progress,
-        _threads(model) as threads,
+        _threads(model) as map_on_threads,
     ):
-        for filled in threads.map(lambda copy: copy(), copies):
+        for filled in map_on_threads(lambda copy: copy(), copies):
             progress.update(filled)
         progress.update(total - progress.n)  # scales went uncounted
 
@@ -113,8 +114,8 @@ def digest(model: nn.Module) -> bytes:
             buffers.put(buffer)
         return f"{name} {tensor.dtype} {list(tensor.shape)} {contents.hexdigest()}\n".encode()
 
-    with _threads(model) as threads:
-        return hashlib.sha256(b"".join(threads.map(describe, sorted(tensors)))).digest()
+    with _threads(model) as map_on_threads:
+        return hashlib.sha256(b"".join(map_on_threads(describe, sorted(tensors)))).digest()
 
 
 def _unfused(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -129,11 +130,12 @@ def _unfused(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 @contextmanager
-def _threads(model: nn.Module) -> Iterator[ThreadPoolExecutor]:
+def _threads(model: nn.Module) -> Iterator[Callable[..., Iterator[Any]]]:
+    """Gives a `map`. New threads lack the caller's device and inference mode, so it sets both."""
     device = next(model.parameters()).device
     enter = (lambda: torch.cuda.set_device(device)) if device.type == "cuda" else None
     with ThreadPoolExecutor(THREADS, initializer=enter) as threads:
-        yield threads
+        yield lambda work, items: threads.map(torch.inference_mode()(work), items)
     _settle(device)
 
 

@@ -46,8 +46,8 @@ class Witness:
     def __init__(self, engine, page_size):
         self._pools, self._size = engine.prepared.runner.pools, page_size
         self._offloaded, self._differences = {}, []
-        transfers = engine.prepared.transfers
-        offload, load, check = transfers.offload, transfers.load, transfers.check
+        transfers, runner = engine.prepared.transfers, engine.prepared.runner
+        offload, load, verify = transfers.offload, transfers.load, runner.verify
         loads = []
 
         def watched_offload(transfer):
@@ -56,14 +56,14 @@ class Witness:
                     self._offloaded |= zip(places, pages, strict=True)
             return offload(transfer)
 
-        def watched_check(transfer):
+        def watched_verify(transfer):
             if loads and transfer is loads[-1]:
                 for places, pages in self._contents(transfer):
                     before = torch.stack([self._offloaded[place] for place in places])
                     self._differences.append((before != pages).any())
-            return check(transfer)
+            return verify(transfer)
 
-        transfers.offload, transfers.check = watched_offload, watched_check
+        transfers.offload, runner.verify = watched_offload, watched_verify
         transfers.load = lambda transfer: loads.append(transfer) or load(transfer)
 
     def compare(self):

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import TypeAlias, assert_never
 
 import attrs
-import numpy as np
 import torch
 from msgspec.structs import replace
 
@@ -61,9 +60,8 @@ class Worker:
             case Verify():
                 share = len(job.work.tokens) / 4 / self._runner.pools[0].slots
                 job.estimate_s = share * self._prepared.memory.pool_bytes / CHECKED_BYTES_PER_S
-                pages = np.frombuffer(job.work.pages, np.int32)
-                bad = Download.start(self._runner.verify(job.work))
-                return lambda: Verified(pages[bad.array()].tobytes())
+                bad_pages = self._runner.verify(job.work)
+                return lambda: Verified(bad_pages())
             case Offload():
                 return self._offload(job, job.work)
             case Promote():
@@ -111,7 +109,7 @@ class Worker:
         job.estimate_s += self._transfers.bytes_in(step.load) / CHECKED_BYTES_PER_S
         arrival = self._transfers.load(step.load)
         forward = self._runner.forward(batch, arrival.reach)
-        bad_pages, finished = self._transfers.check(step.load), self._sample(step, forward)
+        bad_pages, finished = self._runner.verify(step.load), self._sample(step, forward)
         return lambda: replace(finished(), bad_pages=bad_pages(), load_s=arrival.seconds())
 
     def _sample(self, step: Step, forward: Forward) -> Callable[[], StepFinished]:
