@@ -20,7 +20,7 @@ import trio
 import zmq
 
 from bulkhead.actors.roster import M, Roster
-from bulkhead.messages.base import Epoch, Message, Outgoing, Role
+from bulkhead.messages.base import Address, Epoch, Message, Outgoing
 from bulkhead.messages.lifecycle import PeerDown
 
 MAX_BURST = 1024
@@ -58,13 +58,18 @@ class Port(Generic[M]):
         return f"ipc://{self._directory}/{epoch}"
 
     def send(self, to: Epoch, message: Message) -> None:
-        outbox = self._outboxes.get(to)
-        if outbox is None:
-            outbox = self._outboxes[to] = self._context.socket(zmq.PUSH)
-            outbox.sndhwm = 0
-            outbox.reconnect_ivl = 10
-            outbox.connect(self._address(to))
-        outbox.send(self._encoder.encode((self.epoch, message)), zmq.NOBLOCK)
+        self.multicast([to], message)
+
+    def multicast(self, epochs: Iterable[Epoch], message: Message) -> None:
+        encoded = self._encoder.encode((self.epoch, message))
+        for to in epochs:
+            outbox = self._outboxes.get(to)
+            if outbox is None:
+                outbox = self._outboxes[to] = self._context.socket(zmq.PUSH)
+                outbox.sndhwm = 0
+                outbox.reconnect_ivl = 10
+                outbox.connect(self._address(to))
+            outbox.send(encoded, zmq.NOBLOCK)
 
     def forget(self, epoch: Epoch, *, unlink: bool = False) -> None:
         """Drops what is queued for a dead actor and, with `unlink`, the socket that it left."""
@@ -107,14 +112,13 @@ class Mailbox(Generic[M]):
         self._arrived: deque[tuple[Epoch, M]] = deque()
         self._admitted: deque[M] = deque()
 
-    def send(self, role: Role, message: Message) -> None:
-        """To every live peer of that role, which may be none."""
-        for epoch in self._roster.epochs(role):
-            self._port.send(epoch, message)
+    def send(self, to: Address, message: Message) -> None:
+        """To every live process there, which may be none."""
+        self._port.multicast(self._roster.epochs(to), message)
 
     def send_all(self, outgoing: Iterable[Outgoing]) -> None:
-        for role, message in outgoing:
-            self.send(role, message)
+        for to, message in outgoing:
+            self.send(to, message)
 
     def __aiter__(self) -> AsyncIterator[Iterator[M]]:
         return self
@@ -127,9 +131,12 @@ class Mailbox(Generic[M]):
     def _deliver(self) -> Iterator[M]:
         while self._arrived or self._admitted:
             if not self._admitted:
-                self._admitted += self._roster.admit(*self._arrived.popleft())
+                self._admit(*self._arrived.popleft())
                 continue
-            message = self._admitted.popleft()
-            if isinstance(message, PeerDown):
-                self._port.forget(message.epoch)
-            yield message
+            yield self._admitted.popleft()
+
+    def _admit(self, sender: Epoch, message: M) -> None:
+        if isinstance(message, PeerDown):
+            for epoch in self._roster.epochs(message.epoch):
+                self._port.forget(epoch)
+        self._admitted += self._roster.admit(sender, message)

@@ -208,7 +208,9 @@ class Ledger:
         self._held.remove(request.id)
         request.handed_over = True
         if request.tokens:
-            self._outgoing.append((Role.TOKENIZER, Generate(request.next_attempt(), request.text)))
+            assert self._witness._scheduler is not None
+            generate = Generate(request.next_attempt(), request.text, self._witness._scheduler)
+            self._outgoing.append((Role.TOKENIZER, generate))
         else:
             self._outgoing.append((Role.TOKENIZER, request.encoding(self.capacity_tokens)))
 

@@ -16,10 +16,15 @@ class Batch:
     kv: Callable[[int], LayerKV]
     """Call it as late as possible: a layer's pages may still be arriving from the host."""
     attend: Attend
+    features: dict[int, Tensor | None] = attrs.field(factory=dict)
+    """The model fills in the residual stream after each of these layers, [tokens, width]."""
 
 
 class Model(nn.Module):
-    """Called on a `Batch`, it returns the final hidden states, [tokens, width]."""
+    """Called on a `Batch`, it returns the final hidden states, [tokens, width].
+
+    A stage before the last has passed them on to the next, and has no head.
+    """
 
     def head(self, hidden: Tensor) -> Tensor:
         """Logits. Few tokens need them, and they are far wider than the states."""

@@ -25,7 +25,7 @@ def create(config: DeviceConfig, slots: int) -> int:
         return descriptor
     from bulkhead.gpu import vmm
 
-    return vmm.allocate(vmm.Place.host_beside(config.executor.gpu_id), size)
+    return vmm.allocate(vmm.Place.host_beside(config.gpu_id), size)
 
 
 def map_for_cpu(config: DeviceConfig, descriptor: int, slots: int) -> NDArray[np.uint8]:
@@ -35,7 +35,7 @@ def map_for_cpu(config: DeviceConfig, descriptor: int, slots: int) -> NDArray[np
         return np.frombuffer(mmap.mmap(descriptor, size), np.uint8).reshape(slots, -1)
     from bulkhead.gpu import vmm
 
-    mapping = vmm.Mapping(descriptor, host := vmm.Place.host_beside(config.executor.gpu_id), size)
+    mapping = vmm.Mapping(descriptor, host := vmm.Place.host_beside(config.gpu_id), size)
     mapping.allow(host, writable=True)
     memory = memoryview((ctypes.c_uint8 * size).from_address(mapping.address))
     return np.frombuffer(memory, np.uint8).reshape(slots, -1)
@@ -45,7 +45,7 @@ def map_for_gpu(config: DeviceConfig, descriptor: int, slots: int) -> int:
     """Returns its address. Even a standby may write: every page is checked as it leaves here."""
     from bulkhead.gpu import vmm
 
-    gpu_id, size = config.executor.gpu_id, slots * PageLayout.of(config).page_bytes
+    gpu_id, size = config.gpu_id, slots * PageLayout.of(config).page_bytes
     mapping = vmm.Mapping(descriptor, vmm.Place.host_beside(gpu_id), size)
     mapping.allow(vmm.Place.device(gpu_id), writable=True)
     return mapping.address

@@ -104,7 +104,7 @@ def replay(dump: CrashDump, announce: Callable[[ReplayPoint], None]) -> None:
             tracer.step = lost.number
             _run_again(lost, dump, prepared, tracer)
     except Exception as error:
-        kind, cause = diagnose(error, dump.config.executor.gpu_id)
+        kind, cause = diagnose(error, dump.config.gpu_id)
         if isinstance(error, NotFinite):
             kind = FaultKind.NAN
         else:

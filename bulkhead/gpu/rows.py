@@ -33,13 +33,15 @@ class HostBatch:
     rows: Ints
     counts: Ints
     length_upper_bounds: Ints
-    """After the step."""
+    """After the step. They are exact but for decodes, whose drafts in flight may be rejected."""
+    drafted: int = 0
+    """How many sequences at the front compute their last token and then drafted ones."""
 
     @property
     def decodes(self) -> int:
-        """How many sequences at the front compute one token."""
-        longer = np.flatnonzero(self.counts > 1)
-        return int(longer[0]) if len(longer) else len(self.counts)
+        """How many sequences at the front are drafted or compute one token."""
+        longer = np.flatnonzero(self.counts[self.drafted :] > 1)
+        return self.drafted + int(longer[0]) if len(longer) else len(self.counts)
 
 
 class Rows:

@@ -128,7 +128,8 @@ class Runner:
     def capture_graphs(self, pools: list[KVPool]) -> None:
         """Moves to `pools` without touching them, so a standby can have them read-only."""
         sizes = graph_sizes(self._config.executor.graph_rows)
-        nobody = HostBatch(*[np.zeros(0, np.int64)] * 3)
+        none = np.zeros(0, np.int64)
+        nobody = HostBatch(none, none, none)
 
         def plan(size: int) -> Callable[[], Tensor]:
             hidden = self._plan(self._rows.padded(nobody, size))

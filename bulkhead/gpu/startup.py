@@ -51,7 +51,7 @@ class Startup:
         self._region = region_type(self._device)
         self._kernels = kernels or kernels_for(self._device)
         if self._device.type == "cuda":
-            torch.cuda.set_device(config.executor.gpu_id)
+            torch.cuda.set_device(config.gpu_id)
             self._free_at_start, _ = torch.cuda.mem_get_info()
 
     def load(self, standbys: int = 0) -> Prepared:

@@ -32,13 +32,18 @@ class Role(enum.StrEnum):
 
 
 Epoch: TypeAlias = int
-"""Names one incarnation of one actor. A server never gives out the same epoch twice."""
+"""Names one incarnation of one process. A server never gives out the same epoch twice.
+
+The processes of a group have consecutive epochs, and the first also names the group."""
 
 SUPERVISOR_EPOCH: Epoch = 0
 OPERATOR_EPOCH: Epoch = -1
 """The sender of what `bulkhead restart` and `bulkhead stop` post to the supervisor."""
 
-Outgoing: TypeAlias = tuple[Role, Message]
+Address: TypeAlias = Role | Epoch
+"""Every live peer of a role, or one of them."""
+
+Outgoing: TypeAlias = tuple[Address, Message]
 """What a core hands to its shell to send."""
 
 Packed: TypeAlias = bytes

@@ -7,10 +7,15 @@ from typing import Any, Literal, Self, TypeAlias
 from msgspec.structs import replace
 
 from bulkhead.messages.base import Section
-from bulkhead.messages.model import ModelSpec
+from bulkhead.messages.model import DraftSpec, ModelSpec
+from bulkhead.messages.parallelism import Parallelism, Shard
 
 DType: TypeAlias = Literal["bfloat16", "float16", "float32"]
 AttentionBackend: TypeAlias = Literal["flashinfer", "triton", "torch"]
+
+
+MOST_SPECULATED_TOKENS = 512
+"""Beyond this many in a step, arithmetic costs more than reading the weights, and drafts lose."""
 
 
 class StartError(Exception):
@@ -27,10 +32,17 @@ class Limits(Section, frozen=True, kw_only=True):
     prefill_tokens: int
     """Prompt tokens in one step. Decodes ride along on top of these."""
     steps_in_flight: int
+    block: int = 1
+    """The most that a decode computes in one step: its last token, and drafted ones."""
+
+    @property
+    def decode_tokens(self) -> int:
+        """Of all the decodes in one step."""
+        return max(self.rows, min(self.rows * self.block, MOST_SPECULATED_TOKENS))
 
     @property
     def step_tokens(self) -> int:
-        return self.prefill_tokens + self.rows
+        return self.prefill_tokens + self.decode_tokens
 
     @property
     def row_pages(self) -> int:
@@ -119,10 +131,18 @@ class TiersConfig(Section, frozen=True, kw_only=True):
     storage: StorageConfig | None = None
 
 
+class SpeculationConfig(Section, frozen=True, kw_only=True):
+    draft: DraftSpec | None = None
+    """Without one, drafts are copied from earlier in the request's own tokens."""
+    active: bool = True
+    """The ladder clears this and no more, since the held memory is laid out for the draft."""
+
+
 class Rung(enum.StrEnum):
     """A feature that the supervisor may switch off when faults belong to no request, in order."""
 
     CACHE_TIERS = "cache_tiers"
+    SPECULATION = "speculation"
     CUDA_GRAPHS = "cuda_graphs"
     ATTENTION_BACKEND = "attention_backend"
 
@@ -130,6 +150,7 @@ class Rung(enum.StrEnum):
 class ExecutorConfig(Section, frozen=True, kw_only=True):
     device: Literal["cpu", "cuda"]
     gpu_id: int
+    """Of each node's first rank."""
     dtype: DType
     dummy_weights: bool
     attention_backend: AttentionBackend
@@ -153,6 +174,19 @@ class SupervisorConfig(Section, frozen=True, kw_only=True):
     drain_timeout_s: float
     state_dir: str
     crash_dump_folder: str | None
+    node_timeout_s: float = 300.0
+    """How long requests wait for a lost node."""
+
+
+class ClusterConfig(Section, frozen=True, kw_only=True):
+    """For a server on several machines. The secret that they share is kept out of it."""
+
+    host: str
+    port: int
+    """Where node 0 listens for the others."""
+    node: int = 0
+    launcher: Literal["operator", "ray"] = "operator"
+    """Who starts the other nodes' supervisors."""
 
 
 class DeviceConfig(Section, frozen=True, kw_only=True):
@@ -162,6 +196,37 @@ class DeviceConfig(Section, frozen=True, kw_only=True):
     limits: Limits
     executor: ExecutorConfig
     tiers: TiersConfig | None = None
+    speculation: SpeculationConfig | None = None
+    parallelism: Parallelism = Parallelism()
+    replica: int = 0
+    rank: int = 0
+    """These two are of the actor that is given it. Storage has the first rank on its node."""
+
+    @property
+    def shard(self) -> Shard:
+        return Shard.of(self.parallelism, self.rank, self.model.layers)
+
+    @property
+    def local_model(self) -> ModelSpec:
+        return self.shard.narrow(self.model)
+
+    @property
+    def node(self) -> int:
+        return self.parallelism.place(self.replica, self.rank)[0]
+
+    @property
+    def gpu_id(self) -> int:
+        _, index = self.parallelism.place(self.replica, self.rank)
+        return self.executor.gpu_id + index * self.parallelism.gpu_step
+
+    @property
+    def draft(self) -> DraftSpec | None:
+        return self.speculation.draft if self.speculation else None
+
+    @property
+    def block(self) -> int:
+        """The longest that an executor with this configuration takes."""
+        return self.limits.block if self.speculation and self.speculation.active else 1
 
     def rungs(self) -> list[Rung]:
         """What is still switched on."""
@@ -171,6 +236,8 @@ class DeviceConfig(Section, frozen=True, kw_only=True):
         match rung:
             case Rung.CACHE_TIERS:
                 return replace(self, tiers=None)
+            case Rung.SPECULATION if self.speculation:
+                return replace(self, speculation=replace(self.speculation, active=False))
             case Rung.CUDA_GRAPHS:
                 return replace(self, executor=replace(self.executor, graph_rows=0))
             case Rung.ATTENTION_BACKEND if self.executor.attention_backend == "flashinfer":
@@ -184,8 +251,10 @@ class Config(DeviceConfig, frozen=True, kw_only=True):
     scheduler: SchedulerConfig
     supervisor: SupervisorConfig
     log_level: str = "info"
+    cluster: ClusterConfig | None = None
 
     @property
     def device(self) -> DeviceConfig:
         """Without the tiers, whose URL may hold a password."""
-        return DeviceConfig(model=self.model, limits=self.limits, executor=self.executor)
+        names = (name for name in DeviceConfig.__struct_fields__ if name != "tiers")
+        return DeviceConfig(**{name: getattr(self, name) for name in names})

@@ -22,6 +22,9 @@ class FaultKind(enum.StrEnum):
     KILL = "kill"
     CRASH = "crash"
     NAN = "nan"
+    COLLECTIVE = "collective"
+    """A rank was left waiting by another, or lost its link to it."""
+    NODE_LOST = "node_lost"
 
 
 class BatchShape(msgspec.Struct, frozen=True):
@@ -133,6 +136,7 @@ class Inject(Message, frozen=True):
     kind: InjectedKind
     rank: int = 0
     token_id: int | None = None
+    replica: int = 0
 
 
 class Incident(msgspec.Struct, frozen=True, kw_only=True):
@@ -157,6 +161,8 @@ class Incident(msgspec.Struct, frozen=True, kw_only=True):
     recomputed_tokens: int = 0
     traceback: str = ""
     crash_dump: str | None = None
+    replica: int | None = None
+    node: int = 0
 
 
 class CrashDump(msgspec.Struct, frozen=True, kw_only=True):

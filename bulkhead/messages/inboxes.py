@@ -12,6 +12,7 @@ from bulkhead.messages.lifecycle import (
     PeerUp,
     Promote,
     Ready,
+    Rendezvous,
     Restart,
     ServerStatus,
     Shutdown,
@@ -102,7 +103,9 @@ ToScheduler: TypeAlias = (
     | Granted
     | Offloaded
 )
-ToExecutor: TypeAlias = PeerUp | PeerDown | Promote | Verify | Compile | Step | Offload | Inject
+ToExecutor: TypeAlias = (
+    PeerUp | PeerDown | Rendezvous | Promote | Verify | Compile | Step | Offload | Inject
+)
 ToCacheController: TypeAlias = (
     PeerUp
     | PeerDown
@@ -120,6 +123,7 @@ ToStorage: TypeAlias = PeerUp | PeerDown | Probe | Fetch | Persist | Erase | Cle
 ToSupervisor: TypeAlias = (
     Ready
     | StartRefused
+    | Rendezvous
     | Heartbeat
     | Faulted
     | Interrupted

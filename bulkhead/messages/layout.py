@@ -31,22 +31,26 @@ class PageLayout(Section, frozen=True, kw_only=True):
 
     page_size: int
     pools: tuple[PoolLayout, ...]
-    """The main one, and that of the sliding-window layers if there is one."""
+    """The main one, and that of the sliding-window layers if the model has one.
+
+    They hold this rank's share. On one stage of a pipeline, either may have no layers."""
 
     @classmethod
     def of(cls, config: DeviceConfig) -> Self:
-        model, executor = config.model, config.executor
+        model, executor = config.local_model, config.executor
         itemsize = 1 if executor.fp8_kv else 4 if executor.dtype == "float32" else 2
         latent = model.latent
         values = latent.rank + latent.rotary_dim if latent else model.kv_heads * model.head_dim
         sliding = model.local.layers if model.local and window_tokens(model) else ()
-        others = tuple(layer for layer in range(model.layers) if layer not in sliding)
+        drafts = config.draft.model.layers if config.draft else 0
+        own = [*config.shard.layers, *range(model.layers, model.layers + drafts)]
         pools = tuple(
             PoolLayout(
-                layers=layers, planes_per_layer=1 if latent else 2, plane_bytes=values * itemsize
+                layers=tuple(layer for layer in own if (layer in sliding) == slides),
+                planes_per_layer=1 if latent else 2,
+                plane_bytes=values * itemsize,
             )
-            for layers in (others, sliding)
-            if layers
+            for slides in ((False, True) if sliding else (False,))
         )
         return cls(page_size=config.limits.page_size, pools=pools)
 
@@ -62,6 +66,11 @@ def window_tokens(model: ModelSpec) -> int | None:
     return local.tokens if local and mixed else None
 
 
+def long_steps(config: DeviceConfig) -> int:
+    """How many of the steps in flight may hold a whole budget of prompt tokens."""
+    return min(config.limits.steps_in_flight, config.parallelism.stages + 1)
+
+
 def pool_pages(config: DeviceConfig, pool_tokens: int) -> list[int]:
     """The usable pages of each pool, given the main one's tokens.
 
@@ -72,8 +81,7 @@ def pool_pages(config: DeviceConfig, pool_tokens: int) -> list[int]:
     pages = limits.pages_for(pool_tokens)
     if (window := window_tokens(config.model)) is None:
         return [pages]
-    row = limits.pages_for(window + limits.steps_in_flight) + 2
-    long_steps = min(limits.steps_in_flight, 2)  # any more in flight are short
-    steps = (long_steps + 1) * limits.pages_for(limits.prefill_tokens)
+    row = limits.pages_for(window + limits.steps_in_flight * limits.block) + 2
+    steps = (long_steps(config) + 1) * limits.pages_for(limits.prefill_tokens)
     needed = (limits.rows + 1) * row + steps
     return [pages, max(needed, round(pages * config.executor.window_ratio))]

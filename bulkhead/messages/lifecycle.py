@@ -10,7 +10,9 @@ from bulkhead.messages.faults import Incident
 
 
 class HeldMemory(Record, frozen=True):
-    """Describes the allocations that outlive executors: weights, KV pool and host tier."""
+    """Describes a rank's allocations that outlive executors: weights, KV pool and host tier.
+
+    The ranks of a replica agree on `pool_tokens` and `host_pages`."""
 
     weight_bytes: int
     pool_bytes: int
@@ -20,7 +22,7 @@ class HeldMemory(Record, frozen=True):
     """As the checkpoint's files had it, which successors do not open."""
     host_pages: int = 0
     weights_digest: bytes = b""
-    """Of their contents. Computed only for a storage tier."""
+    """Of their contents, computed only for a storage tier. Storage is given all ranks' in one."""
 
 
 class Launch(Record, frozen=True):
@@ -30,10 +32,19 @@ class Launch(Record, frozen=True):
     directory: str
     epoch: Epoch
     descriptors: tuple[int, ...] = ()
-    """Inherited. For the gateway, the listening socket. For storage, the host tier. For an
-    executor, the weights, the pool and any host tier if `memory` is set, else a Unix socket through
-    which to hand them over once it has made them."""
+    """Inherited. For the gateway, the listening socket. For storage, the host tier of each of its
+    replica's ranks on its node. For an executor, the weights, the pool and any host tier if
+    `memory` is set, else a Unix socket through which to hand them over once it has made them."""
     memory: HeldMemory | None = None
+    address: str = "127.0.0.1"
+    """This node's, at which the other ranks can reach it."""
+
+
+class Rendezvous(Message, frozen=True):
+    """Where a group's ranks meet. Its first tells the supervisor, which tells the rest."""
+
+    host: str
+    port: int
 
 
 class Ready(Message, frozen=True):
@@ -66,6 +77,11 @@ class PeerUp(Message, frozen=True):
     epoch: Epoch
     pool_tokens: int = 0
     """An executor's usable KV tokens."""
+    block: int = 1
+    """The longest that an executor takes."""
+    replica: int = 0
+    size: int = 1
+    """How many processes it is. Each gets what is sent, and their answers arrive as one."""
 
 
 class PeerDown(Message, frozen=True):
@@ -83,6 +99,13 @@ class ActorStatus(msgspec.Struct, frozen=True):
     pid: int | None
     state: Literal["starting", "ready"]
     restarts: int
+    node: int = 0
+
+
+class ReplicaStatus(msgspec.Struct, frozen=True):
+    state: Literal["ready", "recovering", "lost"]
+    """Requests may wait for one that is recovering, or still starting, but not for a lost one."""
+    reason: str = ""
 
 
 ServerState: TypeAlias = Literal["starting", "ready", "recovering", "failing", "draining"]
@@ -98,6 +121,7 @@ class ServerStatus(Message, frozen=True):
     degraded: list[Rung] = []
     refusals: dict[str, str] = {}
     """Fingerprints of convicted requests, with the incident of each."""
+    replicas: list[ReplicaStatus] = []
 
 
 class IncidentsChanged(Message, frozen=True):

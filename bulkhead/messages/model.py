@@ -125,3 +125,14 @@ class ModelSpec(Section, frozen=True, kw_only=True):
 
     def mixture_in(self, layer: int) -> Mixture | None:
         return self.mixture if self.mixture and layer in self.mixture.layers else None
+
+
+class DraftSpec(Section, frozen=True, kw_only=True):
+    """A DFlash checkpoint. Its KV lies in the target's main pool, as layers after the last."""
+
+    model: ModelSpec
+    target_layers: tuple[int, ...]
+    """Those whose outputs it reads."""
+    mask_token: int
+    causal_layers: tuple[int, ...] = ()
+    """In the others, each token of a block sees the whole block."""

@@ -199,6 +199,8 @@ class Submit(Message, frozen=True):
 class Generate(Message, frozen=True):
     submit: Submit
     text: TextOptions
+    scheduler: Epoch
+    """The one to have it. If that has died, the request is dropped and will be sent again."""
 
 
 class Cancel(Message, frozen=True):
@@ -259,6 +261,8 @@ class Output(Record, frozen=True):
     host_tokens: int = 0
     storage_tokens: int = 0
     """These two are the parts of `cached_tokens` that came from below the device."""
+    drafted: int = 0
+    """How many drafted tokens the step checked. All but the last of `tokens` were among them."""
 
 
 class Sampled(Message, frozen=True):
@@ -274,7 +278,7 @@ class Decoded(Message, frozen=True):
 
 
 class Linked(Message, frozen=True):
-    """The tokenizer reaches this scheduler, so the gateway may submit or resume requests."""
+    """The tokenizer reaches this scheduler, so the gateway may submit requests to it."""
 
     scheduler: Epoch
 
@@ -301,6 +305,9 @@ class Load(Message, frozen=True):
     loaded_pages: int = 0
     load_s: float = 0.0
     """Copied from the host tier, and how long the copies took."""
+    speculating: bool = False
+    """False too while drafts are given up as a loss."""
+    replica: int = 0
 
 
 class FlushCache(Message, frozen=True):

@@ -1,10 +1,13 @@
 """Between the scheduler and the executors.
 
 A running request occupies one row of the executor's tables. The scheduler sends only differences
-to those tables, and never a sampled token: the device keeps these for itself.
+to those tables. The device keeps sampled tokens for itself, unless it is a pipeline.
+Every rank is sent the same messages, and answers each.
 """
 
-from bulkhead.messages.base import Message, Packed, Record
+from itertools import accumulate, pairwise
+
+from bulkhead.messages.base import Message, Packed, Record, unpack
 from bulkhead.messages.requests import Sampling, Scores
 
 RESERVED_PAGE = 0
@@ -12,6 +15,10 @@ RESERVED_PAGE = 0
 
 NOT_FINITE = -1
 """Stands for the token of a row whose logits held a NaN or an infinity."""
+
+
+DRAWN = -1
+"""Stands for the position of the tokens that a step drew, which only the device knew."""
 
 
 class Transfer(Record, frozen=True):
@@ -70,20 +77,26 @@ class Step(Message, frozen=True):
     """Pages that the admissions count as computed, and that arrive while the step runs."""
     window_edits: Packed = b""
     """As `page_edits`, for the window pool."""
+    drafted: int = 0
+    """So many rows at the front compute their last token, and `count - 1` drafted after it."""
+    inputs: Packed = b""
+    """In a pipeline: (row, token) pairs, with what each decode's last step drew."""
 
 
 class Scored(Record, frozen=True):
     index: int
     """In the step's batch."""
     position: int
-    """Of the first token that is scored."""
+    """Of the first prompt token that is scored, or `DRAWN` for all of the row's `tokens`."""
     scores: Scores
 
 
 class StepFinished(Message, frozen=True):
     number: int
     tokens: Packed
-    """One for each row. That of an unfinished prefill only tells whether it was finite."""
+    """A run for each drafted row, and one for each other. None from a stage before the last.
+
+    That of an unfinished prefill only tells whether it was finite."""
     scored: list[Scored] = []
     grammar_failures: dict[int, str] = {}
     """By index in the batch. The token of such a row is not to be used."""
@@ -91,6 +104,15 @@ class StepFinished(Message, frozen=True):
     """Those of the load that failed their checksums. What read them is not to be used."""
     load_s: float = 0.0
     """How long the load's copies took."""
+    runs: Packed = b""
+    """The length of each run, from 1 to the row's count. The row has grown by that much."""
+    busy_s: float = 0.0
+    """How long the device worked on it. Measured only with speculation."""
+
+    def by_row(self) -> list[list[int]]:
+        tokens, ends = unpack(self.tokens).tolist(), [0, *accumulate(unpack(self.runs))]
+        runs = [tokens[start:end] for start, end in pairwise(ends)]
+        return runs + [[token] for token in tokens[ends[-1] :]]
 
 
 class Offload(Message, frozen=True):

@@ -182,6 +182,7 @@ class HostLoad(Message, frozen=True):
     skipped_pages: int = 0
     """Offered while every slot was lent."""
     discredited_pages: int = 0
+    replica: int = 0
 
 
 FailureCause: TypeAlias = Literal["corrupt", "missing", "timeout", "full", "unreachable", "error"]
@@ -196,3 +197,6 @@ class StorageLoad(Message, frozen=True):
     stored_pages: int = 0
     failures: dict[str, int] = {}
     """By `FailureCause`."""
+    replica: int = 0
+    node: int = 0
+    """A replica has a storage process on each of its nodes, for its part of the same pages."""

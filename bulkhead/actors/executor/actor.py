@@ -116,7 +116,7 @@ class Executor:
 
     async def _collect_results(self, line: Line, thread: PinnedThread) -> None:
         if self._config.executor.device == "cuda":  # or it would make a context on GPU 0
-            await thread.run(partial(torch.cuda.set_device, self._config.executor.gpu_id))
+            await thread.run(partial(torch.cuda.set_device, self._config.gpu_id))
         async for job, result in line.launched:
             answer = await _call(thread, self._config, result, job.step)
             log.debug("finished %s %s", type(job.work).__name__, job.step or "")
@@ -153,7 +153,7 @@ async def _call(
     except StartError:
         raise
     except Exception as error:
-        kind, cause = diagnose(error, config.executor.gpu_id)
+        kind, cause = diagnose(error, config.gpu_id)
         report = describe(cause.with_traceback(error.__traceback__), kind)
         fenced = kind in STICKY_KINDS
         raise ActorFault(msgspec.structs.replace(report, step=step, fenced=fenced)) from error

@@ -16,7 +16,7 @@ from bulkhead.messages.base import pack, unpack
 from bulkhead.messages.config import Limits
 from bulkhead.messages.faults import BatchShape
 from bulkhead.messages.requests import Output, Scores
-from bulkhead.messages.steps import NOT_FINITE, Step, StepFinished
+from bulkhead.messages.steps import DRAWN, NOT_FINITE, Step, StepFinished
 from bulkhead.messages.tiers import Occasion
 
 LOAD_BUDGETS = 4
@@ -126,7 +126,7 @@ class Planner:
             else:
                 if request.score_from and (scores := scored.get((index, request.score_from))):
                     request.keep_prompt_scores(scores)
-                self._progress(request, token, scored.get((index, request.computed)), commit)
+                self._progress(request, token, scored.get((index, DRAWN)), commit)
             if request.phase is not Phase.RUNNING:
                 self._seating.settle(request)
         return commit

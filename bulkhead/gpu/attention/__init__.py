@@ -26,7 +26,7 @@ def make_backend(config: DeviceConfig, rows: Rows) -> Backend:
 
 def warm_up_counts(config: DeviceConfig) -> list[int]:
     """Steps of one sequence with these many tokens, in rising order, load every kernel."""
-    model, limits = config.model, config.limits
+    model, limits = config.local_model, config.limits
     group = model.query_heads // model.kv_heads
     counts = {1, *(max(2, lines // group) for lines in (16, 64, 128))}  # one for each tiling
     if model.latent:

@@ -60,10 +60,10 @@ class BaseBackend(ABC):
     _attend_pieces = staticmethod(latent.attend_pieces)
 
     def __init__(self, config: DeviceConfig, rows: Rows) -> None:
-        self._model, self._limits, self._rows = config.model, config.limits, rows
+        self._model, self._limits, self._rows = config.local_model, config.limits, rows
         self._device = rows.tables.pages.device
         self._dtype: torch.dtype = getattr(torch, config.executor.dtype)
-        self._scale: float = config.model.softmax_gain * config.model.head_dim**-0.5
+        self._scale: float = self._model.softmax_gain * self._model.head_dim**-0.5
         self.slice_tokens = max(FEWEST_SLICE_TOKENS, config.limits.prefill_tokens // 2)
         """Cached latents expanded at once. So many fit where the step's own tokens were."""
 

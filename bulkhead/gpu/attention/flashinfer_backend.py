@@ -24,7 +24,7 @@ class FlashInferBackend(TritonBackend):
 
     def __init__(self, config: DeviceConfig, rows: Rows) -> None:
         super().__init__(config, rows)
-        model, page_size = config.model, config.limits.page_size
+        model, page_size = config.local_model, config.limits.page_size
         demand = domains.Demand(
             model=model,
             limits=config.limits,

@@ -66,8 +66,10 @@ class Decoder(Model):
         places = self.encode_positions(batch.positions)
         update = self.embed_tokens(batch.token_ids)  # [tokens, width]
         residual = torch.zeros_like(update)
-        for layer in self.layers:
+        for index, layer in enumerate(self.layers):
             update = layer(update, residual, places, batch)
+            if index in batch.features:
+                batch.features[index] = update + residual
         return self.norm(update, residual)
 
     def head(self, hidden: Tensor) -> Tensor:

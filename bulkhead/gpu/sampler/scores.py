@@ -12,7 +12,7 @@ from bulkhead.gpu.sampler.by_row import ByRow
 from bulkhead.gpu.staging import Download, upload
 from bulkhead.kernels.tables import RowTables
 from bulkhead.messages.requests import Scores, Scoring
-from bulkhead.messages.steps import Admission, Scored
+from bulkhead.messages.steps import DRAWN, Admission, Scored
 
 POSITIONS_AT_ONCE = 128
 """A prompt is scored in slices, so that its logits never exist whole."""
@@ -88,7 +88,7 @@ class Scorer:
     def score_outputs(self, batch: HostBatch, logits: Tensor, drawn: Tensor) -> list[PendingScores]:
         ends = batch.length_upper_bounds
         spans = [
-            _Span(index, int(ends[index]), 1, scoring)
+            _Span(index, DRAWN, 1, scoring)
             for index, (scoring, admitted) in self._outputs.among(batch).items()
             if ends[index] >= admitted  # the draw of an unfinished prefill is not kept
         ]

@@ -1,0 +1,1 @@
+"""Drafters, and the rounds in which the model checks what they propose."""

@@ -1,0 +1,81 @@
+"""How a server is spread over devices and machines.
+
+A replica is a whole model: `stages` runs of layers, each split over `tp_size` ranks. Its rank r is
+part `r % tp_size` of stage `r // tp_size`. The replicas' ranks, end to end, are dealt to the nodes
+in equal runs.
+"""
+
+from typing import Self
+
+from msgspec.structs import replace
+
+from bulkhead.messages.base import Section
+from bulkhead.messages.model import ModelSpec
+
+
+class Parallelism(Section, frozen=True, kw_only=True):
+    tp_size: int = 1
+    stage_layers: tuple[int, ...] = ()
+    """Empty for a single stage."""
+    replicas: int = 1
+    nodes: int = 1
+    gpu_step: int = 1
+    """Between the GPUs of a node's ranks. With 0 they all share one."""
+
+    @property
+    def stages(self) -> int:
+        return len(self.stage_layers) or 1
+
+    @property
+    def ranks(self) -> int:
+        """Of one replica."""
+        return self.tp_size * self.stages
+
+    @property
+    def node_ranks(self) -> int:
+        return self.replicas * self.ranks // self.nodes
+
+    def place(self, replica: int, rank: int) -> tuple[int, int]:
+        """The rank's node, and its index among the ranks there."""
+        return divmod(replica * self.ranks + rank, self.node_ranks)
+
+    def by_node(self, replica: int) -> dict[int, list[int]]:
+        """The replica's ranks, on each node that has some."""
+        nodes: dict[int, list[int]] = {}
+        for rank in range(self.ranks):
+            nodes.setdefault(self.place(replica, rank)[0], []).append(rank)
+        return nodes
+
+
+class Shard(Section, frozen=True, kw_only=True):
+    """One rank's share of the model."""
+
+    part: int
+    parts: int
+    """Of each layer."""
+    first_layer: int
+    end_layer: int
+    last: bool
+    """Its stage has the head, and draws the tokens."""
+
+    @classmethod
+    def of(cls, parallelism: Parallelism, rank: int, layers: int) -> Self:
+        stage, part = divmod(rank, parallelism.tp_size)
+        counts = parallelism.stage_layers or (layers,)
+        first, end = sum(counts[:stage]), sum(counts[: stage + 1])
+        parts = parallelism.tp_size
+        return cls(part=part, parts=parts, first_layer=first, end_layer=end, last=end == layers)
+
+    @property
+    def layers(self) -> range:
+        return range(self.first_layer, self.end_layer)
+
+    def kv_part(self, model: ModelSpec) -> tuple[int, int]:
+        """(part, parts) of the KV heads. Where ranks outnumber them, neighbours have the same."""
+        parts = min(self.parts, model.kv_heads)
+        return self.part * parts // self.parts, parts
+
+    def narrow(self, model: ModelSpec) -> ModelSpec:
+        """The model with this rank's heads only."""
+        kv_heads = model.kv_heads // self.kv_part(model)[1]
+        return replace(model, query_heads=model.query_heads // self.parts, kv_heads=kv_heads)
