@@ -15,10 +15,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from bulkhead.gpu.checks import Ints, ints, require, require_within
+from bulkhead.gpu.checks import Ints, ints, require, require_distinct, require_within
 from bulkhead.gpu.page_table import PageTable
 from bulkhead.gpu.staging import upload
 from bulkhead.kernels.tables import RowTables
+from bulkhead.messages.base import Packed
 from bulkhead.messages.config import Limits
 from bulkhead.messages.steps import Admission, Step
 
@@ -92,6 +93,8 @@ class Rows:
             if triples:
                 places, pages = table.edit(triples, size)
                 edits.append(np.stack([self._starts[name] + places, pages]))
+        if step.inputs:
+            edits.append(self._place_inputs(step.inputs))
         batch = self._check(ints(step.rows), ints(step.counts))
         self._length_upper_bounds[batch.rows] = batch.length_upper_bounds
 
@@ -148,6 +151,16 @@ class Rows:
             *(starts["keys"] + 2 * row + i for i in (0, 1)),
         ]
         return np.stack([places, ints(scalars + key.digest())]), runs
+
+    def _place_inputs(self, pairs: Packed) -> Ints:
+        """Each follows its row's KV. A pipeline has no drafts, so the host's lengths are exact."""
+        require(len(pairs) % 8 == 0, "an input has no token")
+        rows, tokens = ints(pairs).reshape(-1, 2).T
+        require_within("row", rows, 0, self._limits.rows)
+        require_within("token", tokens, 0, self._vocab_size)
+        require_distinct(rows, "a row has two inputs")
+        firsts = self._starts["tokens"] + rows * (self._limits.context_tokens + 1)
+        return np.stack([firsts + self._length_upper_bounds[rows], tokens])
 
     def _check(self, rows: Ints, counts: Ints) -> HostBatch:
         limits = self._limits

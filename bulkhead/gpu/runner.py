@@ -33,6 +33,7 @@ class Forward:
     batch: HostBatch
     sequences: Sequences
     logits: Tensor
+    """They have no columns on a stage before the last."""
     scores: list[PendingScores]
 
 
@@ -54,6 +55,7 @@ class Runner:
     ) -> None:
         self.model = model
         self.pools = pools
+        self.draws = config.shard.last
         self._config, self._kernels, self._device = config, kernels, pools[0].words.device
         window = window_tokens(config.model)
         self._rows = Rows(config.limits, config.model.vocab_size, self._device, window)
@@ -68,7 +70,7 @@ class Runner:
         """Raises `BadBatch`, or brings the row tables up to date. `forward` must follow."""
         page_size = self._config.limits.page_size
         batch = self._rows.apply(step, *(pool.slots // page_size for pool in self.pools))
-        for admission in step.admissions:
+        for admission in step.admissions if self.draws else ():
             for feature in *self._edits, self._scorer:
                 feature.admit(admission)
         return batch
@@ -83,12 +85,17 @@ class Runner:
             )
         hidden, sequences = self._plan(batch)(before_layer), self._sequences(batch)
         scores = self._scorer.score_prompts(batch, hidden, self.model.head)
-        logits = self.model.head(hidden.index_select(0, sequences.offsets[1:] - 1))
+        logits = self._head(hidden.index_select(0, sequences.offsets[1:] - 1))
         return Forward(batch, sequences, logits, scores)
 
     def sample(self, forward: Forward, masks: Masks | None = None) -> Drawn:
         """Draws a token for each row, and leaves it on the device as the next step's input."""
         batch, logits, tables = forward.batch, forward.logits, self._rows.tables
+        if not self.draws:  # the next step's inputs replace these zeros
+            self._kernels.append(
+                tables, forward.sequences, torch.zeros_like(forward.sequences.rows)
+            )
+            return Drawn(Download.start(tables.lengths[:0]), [])
         edits = [edit for edit in self._edits if edit.rows.among(batch)]
         if edits or masks:
             logits = logits.to(torch.float32, copy=True)
@@ -133,7 +140,7 @@ class Runner:
 
         def plan(size: int) -> Callable[[], Tensor]:
             hidden = self._plan(self._rows.padded(nobody, size))
-            return lambda: self.model.head(hidden(None))
+            return lambda: self._head(hidden(None))
 
         # Libraries choose and load their kernels on first use, which a capture cannot include.
         for size in sizes:
@@ -141,6 +148,9 @@ class Runner:
         self.pools = pools
         if sizes:
             self._graphs.capture(sizes, plan, out=logits)
+
+    def _head(self, hidden: Tensor) -> Tensor:
+        return self.model.head(hidden) if self.draws else hidden[:, :0]
 
     def _plan(self, batch: HostBatch) -> Callable[[LayerHook | None], Tensor]:
         """Uploads the batch. What is left, and returned, is device work that a graph can hold."""

@@ -35,13 +35,16 @@ class Matchers:
 
     def __init__(self, config: Config) -> None:
         self._vocab_size = config.model.vocab_size
-        self._vocabulary: LLTokenizer | str
+        self._vocabulary: LLTokenizer | str | None
+        """None on a stage that draws nothing."""
         try:
-            self._vocabulary = grammars.load_vocabulary(config)
+            self._vocabulary = grammars.load_vocabulary(config) if config.shard.last else None
         except GrammarError as error:  # other requests can be served all the same
             self._vocabulary = str(error)
         self._compilers = trio.CapacityLimiter(COMPILER_THREADS)
         self._latest: dict[int, Compile] = {}
+        self._unanswered: set[int] = set()
+        """By identity, since the next scheduler's tickets start again."""
         self._compiled: dict[int, LLMatcher] = {}
         self._workers = LLExecutor()
         self._rows: ByRow[_Constrained] = ByRow()
@@ -50,27 +53,39 @@ class Matchers:
 
     def expect(self, request: Compile) -> None:
         self._latest[request.row] = request
+        self._unanswered.add(id(request))
 
     def forget_compiles(self) -> None:
         self._latest.clear()
+        self._unanswered.clear()
 
     async def compile(self, request: Compile) -> Compiled | None:
-        """None if the row has since gone to another request, or its scheduler has died."""
+        """None only if its scheduler has died: a live one waits to hear from every rank."""
+        answer = await self._answer(request)
+        if id(request) not in self._unanswered:
+            return None
+        self._unanswered.remove(id(request))
+        return answer
+
+    async def _answer(self, request: Compile) -> Compiled:
+        if self._vocabulary is None:
+            return Compiled(request.ticket)
+        superseded = Compiled(request.ticket, "its row has gone to another request")
         async with self._compilers:
             if self._latest.get(request.row) is not request:
-                return None
-            outcome = await self._build(request)
+                return superseded
+            outcome = await self._build(request, self._vocabulary)
         if self._latest.get(request.row) is not request:
-            return None
+            return superseded
         if isinstance(outcome, str):
             return Compiled(request.ticket, outcome)
         self._compiled[request.row] = outcome
         return Compiled(request.ticket)
 
-    async def _build(self, request: Compile) -> LLMatcher | str:
-        if isinstance(self._vocabulary, str):
-            return self._vocabulary
-        arguments = self._vocabulary, request.grammar, unpack(request.output).tolist()
+    async def _build(self, request: Compile, vocabulary: LLTokenizer | str) -> LLMatcher | str:
+        if isinstance(vocabulary, str):
+            return vocabulary
+        arguments = vocabulary, request.grammar, unpack(request.output).tolist()
         with trio.move_on_after(grammars.COMPILE_DEADLINE_S):
             try:
                 return await trio.to_thread.run_sync(

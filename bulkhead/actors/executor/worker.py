@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import TypeAlias, assert_never
 
 import attrs
@@ -113,6 +114,8 @@ class Worker:
         return lambda: replace(finished(), bad_pages=bad_pages(), load_s=arrival.seconds())
 
     def _sample(self, step: Step, forward: Forward) -> Callable[[], StepFinished]:
+        if not self._runner.draws:
+            return partial(self._runner.sample(forward).wait, step.number)
         masks, failures = self._matchers.masks(step, forward.batch)
         self._injector.before_sample(forward)
         drawn = self._runner.sample(forward, masks)

@@ -19,6 +19,6 @@ def checksum(words: Tensor, slots: Tensor, tokens: Tensor, positions: Tensor) ->
     places = torch.arange(planes * width, dtype=torch.int32, device=words.device) * GOLDEN
     sums = [
         scramble(words[:, part] ^ places.view(planes, 1, width)).sum((0, 2), dtype=torch.int32)
-        for part in slots.split(max(1, WORDS_AT_ONCE // len(places)))
+        for part in slots.split(max(1, WORDS_AT_ONCE // max(1, len(places))))
     ]
     return scramble(scramble(torch.cat(sums) ^ tokens) ^ positions)
