@@ -6,7 +6,7 @@ from typing import Literal
 from bulkhead.cli import machine
 from bulkhead.cli.machine import Gpu
 from bulkhead.kernels import domains
-from bulkhead.messages.config import AttentionBackend, DType, Limits, StartError
+from bulkhead.messages.config import AttentionBackend, DeviceConfig, DType, Limits, StartError
 from bulkhead.messages.model import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -31,6 +31,16 @@ def choose_gpu(device: Literal["auto", "cuda", "cpu"], gpu_id: int) -> Gpu | Non
         raise StartError(f"--device cuda: {reason}")
     log.log(logging.WARNING if gpus else logging.INFO, "serving on the CPU: %s", reason)
     return None
+
+
+def check_gpu_count(config: DeviceConfig) -> None:
+    ranks, first = config.parallelism.node_ranks, config.executor.gpu_id
+    last, visible = first + (ranks - 1) * config.parallelism.gpu_step, len(machine.find_gpus())
+    if last >= visible:
+        raise StartError(
+            f"this node's {ranks} ranks need GPUs {first} to {last}, and the last visible GPU is "
+            f"{visible - 1}"
+        )
 
 
 def _gpu_obstacle(gpu: Gpu) -> str | None:

@@ -19,6 +19,8 @@ _DTYPES = {
 _chunk_size = values.number(
     int, "-1 or a whole number from 1", lambda n: n == -1 or 1 <= n <= values.INT32_MAX
 )
+_block = values.number(int, "a whole number from 2 to 64", lambda n: 2 <= n <= 64)
+_size = values.number(int, "a whole number from 1 to 1024", lambda n: 1 <= n <= 1024)
 
 # fmt: off
 GROUPS = {
@@ -88,7 +90,10 @@ GROUPS = {
     "Device": [
         choice("--device", ["auto", "cuda", "cpu"],
                "auto takes a GPU if there is one and torch is a CUDA build.", gpu="cuda"),
-        value("--base-gpu-id N", values.natural, 0, "Which of the visible GPUs to use."),
+        value("--base-gpu-id N", values.natural, 0, "The first of the visible GPUs to use."),
+        value("--gpu-id-step N", values.natural, 1,
+              "From the GPU of one rank to the next one's. With 0 they all share one, which is "
+              "slow, and meant for tests."),
         value("--mem-fraction-static FRACTION", values.fraction, None,
               "The share of GPU memory for weights and KV. Default: what the measured peak "
               "leaves."),
@@ -107,6 +112,38 @@ GROUPS = {
               "--max-running-requests. The CPU and the torch backend run no graphs."),
         switch("--disable-cuda-graph --disable-decode-cuda-graph", "Run no CUDA graphs."),
     ],
+    "Scaling": [
+        value("--tp-size --tensor-parallel-size --tp N", _size, 1,
+              "Ranks that each layer is split over."),
+        value("--pp-size --pipeline-parallel-size --pp N", _size, None,
+              "Stages that the layers are dealt to. Default: 1, or as many as the partition has."),
+        value("--pp-layer-partition N,N,...", values.counts, None,
+              "The layers of each stage. Default: $SGLANG_PP_LAYER_PARTITION, or equal shares with "
+              "the remainder on the last stages."),
+        value("--dp-size --data-parallel-size --dp N", _size, 1,
+              "Replicas of the model behind one gateway. Limits and memory are each replica's."),
+        value("--nnodes N", _size, 1, "Machines. Each takes an equal run of the ranks."),
+        value("--node-rank N", values.natural, 0, "Which of them this is. Node 0 serves the API."),
+        value("--dist-init-addr --nccl-init-addr HOST:PORT", values.address, None,
+              "Where node 0 listens for the other nodes, on a private network."),
+        value("--cluster-secret-file FILE", str, None,
+              "Holds the secret that the nodes share. Default: $BULKHEAD_CLUSTER_SECRET holds it."),
+        value("--dist-timeout SECONDS", values.from_zero, "300",
+              "How long requests wait for a lost node before they fail."),
+        choice("--distributed-executor-backend", ["mp", "ray"],
+               "With mp, you start each node. With ray, an existing Ray cluster does."),
+    ],
+    "Speculation": [
+        choice("--speculative-algorithm", ["none", "ngram", "dflash"],
+               "NGRAM copies its drafts from earlier in the request. DFLASH needs a draft model."),
+        value("--speculative-draft-model-path --speculative-draft-model MODEL", str, None,
+              "A DFlash checkpoint for this model: a folder, or a model on the hub."),
+        value("--speculative-draft-model-revision REVISION", str, None,
+              "Its branch, tag or commit. Default: main."),
+        value("--speculative-num-draft-tokens --speculative-dflash-block-size TOKENS", _block, None,
+              "The block: a request's last token and the drafted ones after it. Default: the draft "
+              "model's, or 8 for NGRAM."),
+    ],
     "Scheduling": [
         value("--max-running-requests N", values.positive, None,
               "Requests in the batch at once. Default: 256 on a GPU, 64 on the CPU."),
@@ -124,7 +161,8 @@ GROUPS = {
         switch("--disable-radix-cache", "Reuse no prefixes."),
         value("--steps-in-flight N", values.positive, None,
               "Steps sent to the executor before the first must be answered; beyond two, only "
-              "short ones. Default: 3 on a GPU, 2 on the CPU."),
+              "short ones. Default: 3 on a GPU, 2 on the CPU. A pipeline has one more than its "
+              "stages, all of any length."),
         switch("--disable-overlap-schedule", "The same as --steps-in-flight 1."),
     ],
     "Cache tiers": [
@@ -133,7 +171,8 @@ GROUPS = {
         value("--hicache-ratio RATIO", values.finite_above_zero, "2",
               "The host tier's size, as a multiple of the device's KV pool."),
         value("--hicache-size GB", values.from_zero, "0",
-              "The host tier's size in units of 10^9 bytes. Above 0, it overrides the ratio."),
+              "The host tier's size in units of 10^9 bytes, for each rank. Above 0, it "
+              "overrides the ratio."),
         choice("--hicache-write-policy", ["write_through", "write_through_selective", "write_back"],
                "A page is copied to the host when it has been computed, when it is used a second "
                "time, or when the device is about to evict it."),
@@ -154,8 +193,8 @@ GROUPS = {
     ],
     "Faults": [
         value("--standby N", values.natural, 1,
-              "Warm executors that wait to take over. With 0, a new one starts on the held "
-              "memory."),
+              "Warm executors that wait to take over, for each replica. With 0, a new one starts "
+              "on the held memory."),
         value("--max-restarts N", values.natural, 20,
               "Restarts of one actor in 10 minutes before the server gives up."),
         value("--watchdog-timeout SECONDS", values.above_zero, "300",

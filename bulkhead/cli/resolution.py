@@ -13,7 +13,9 @@ from bulkhead.cli import chat_format, device, keys, sglang
 from bulkhead.cli.checkpoint import find_model, find_tokenizer
 from bulkhead.cli.machine import Gpu
 from bulkhead.cli.model_config import ModelConfig, check_model, quantizes_on_load, read_model_config
+from bulkhead.cli.parallelism import cluster_config, parallelism_config
 from bulkhead.cli.sampling import sampling_defaults
+from bulkhead.cli.speculation import choose_speculation
 from bulkhead.cli.tiers import tiers_config
 from bulkhead.messages.config import (
     Config,
@@ -25,6 +27,8 @@ from bulkhead.messages.config import (
     SupervisorConfig,
     key_digest,
 )
+from bulkhead.messages.model import ModelSpec
+from bulkhead.messages.parallelism import Shard
 
 LONGEST_DEFAULT_CONTEXT = 1 << 20
 """Each row has room for a whole context: Llama 4 Scout's would take 10 GB in each executor."""
@@ -43,7 +47,12 @@ def resolve_flags(flags: Namespace) -> Config:
     vocabulary = checkpoint if own_tokenizer else find_tokenizer(flags.tokenizer_path)
     tokenizer = TokenizerFiles.load(vocabulary.folder)
     chats = chat_format.tokenizer_config(flags, vocabulary.folder, tokenizer)
-    limits = _limits(flags, model, gpu)
+    check_model(model.spec)
+    context_tokens = flags.context_length or min(model.max_positions, LONGEST_DEFAULT_CONTEXT)
+    speculation = choose_speculation(flags, model.spec, context_tokens)
+    parallelism = parallelism_config(flags, [model.spec, *speculation.models])
+    limits = _limits(flags, gpu, context_tokens, parallelism.stages, speculation.block)
+    local_model = Shard.of(parallelism, 0, model.spec.layers).narrow(model.spec)
     state_dir = _absolute(flags.state_dir or default_state_dir())
     config = Config(
         model=model.ending_also_at(*chat_format.end_tokens(chats, tokenizer)),
@@ -69,7 +78,10 @@ def resolve_flags(flags: Namespace) -> Config:
             prefix_cache=not flags.disable_radix_cache,
             queue_timeout_s=flags.queue_timeout,
         ),
-        executor=_executor(flags, model, gpu, limits),
+        executor=_executor(flags, model, local_model, gpu, limits),
+        speculation=speculation.config,
+        parallelism=parallelism,
+        cluster=cluster_config(flags),
         tiers=tiers_config(flags, state_dir),
         supervisor=SupervisorConfig(
             standbys=flags.standby,
@@ -78,12 +90,13 @@ def resolve_flags(flags: Namespace) -> Config:
             drain_timeout_s=flags.drain_timeout,
             state_dir=state_dir,
             crash_dump_folder=_absolute(dumps) if (dumps := flags.crash_dump_folder) else None,
+            node_timeout_s=flags.dist_timeout,
         ),
         log_level=flags.log_level,
     )
     _validate(config, model.max_positions, tokenizer.count_ids())
-    if weights:
-        checkpoint.fetch_weights()
+    for each in filter(None, (checkpoint, speculation.checkpoint)) if weights else ():
+        each.fetch_weights()
     return config
 
 
@@ -95,21 +108,23 @@ def _absolute(path: str) -> str:
     return str(Path(path).expanduser().absolute())
 
 
-def _limits(flags: Namespace, model: ModelConfig, gpu: Gpu | None) -> Limits:
-    context_tokens = flags.context_length or min(model.max_positions, LONGEST_DEFAULT_CONTEXT)
+def _limits(
+    flags: Namespace, gpu: Gpu | None, context_tokens: int, stages: int, block: int
+) -> Limits:
     prefill_tokens = flags.chunked_prefill_size or device.default_prefill_tokens(gpu)
-    steps_in_flight = flags.steps_in_flight or (3 if gpu else 2)
+    steps_in_flight = flags.steps_in_flight or max(3 if gpu else 2, stages + 1)
     return Limits(
         context_tokens=context_tokens,
         page_size=flags.page_size,
         rows=flags.max_running_requests or (256 if gpu else 64),
         prefill_tokens=context_tokens if prefill_tokens == -1 else prefill_tokens,
         steps_in_flight=1 if flags.disable_overlap_schedule else steps_in_flight,
+        block=min(block, context_tokens),
     )
 
 
 def _executor(
-    flags: Namespace, model: ModelConfig, gpu: Gpu | None, limits: Limits
+    flags: Namespace, model: ModelConfig, local_model: ModelSpec, gpu: Gpu | None, limits: Limits
 ) -> ExecutorConfig:
     dtype = device.choose_dtype(flags.dtype, model.dtype, gpu)
     fp8_kv = flags.kv_cache_dtype == "fp8_e4m3"
@@ -121,7 +136,7 @@ def _executor(
             f"--enable-flashmla contradicts --attention-backend {flags.attention_backend}"
         )
     asked: device.AskedBackend = "flashmla" if flags.enable_flashmla else flags.attention_backend
-    backend = device.choose_backend(asked, gpu, dtype, model.spec, limits, fp8_kv=fp8_kv)
+    backend = device.choose_backend(asked, gpu, dtype, local_model, limits, fp8_kv=fp8_kv)
     graphs = backend != "torch" and not flags.disable_cuda_graph
     return ExecutorConfig(
         device="cuda" if gpu else "cpu",
@@ -140,7 +155,10 @@ def _executor(
 
 def _validate(config: Config, max_positions: int, tokenizer_ids: int) -> None:
     model, limits = config.model, config.limits
-    check_model(model)
+    if config.executor.device == "cuda":
+        device.check_gpu_count(config)
+    if config.speculation and config.parallelism.stages > 1:
+        raise StartError("--speculative-algorithm does not work in a pipeline; use --tp-size")
     if config.executor.dtype == "float16" and model.architecture == "GptOssForCausalLM":
         raise StartError("gpt-oss's activations overflow float16; use --dtype bfloat16 or float32")
     if tokenizer_ids > model.vocab_size:

@@ -51,17 +51,16 @@ TABLE = [
             "--decode-log-interval= --log-level-http=", "this report is not configurable yet"),
     Foreign("--grammar-backend=", "llguidance enforces every grammar"),
     Foreign("--sampling-backend=", "there is one sampler"),
-    Foreign("--dist-init-addr,--nccl-init-addr= --dist-timeout= --disable-custom-all-reduce "
-            "--enable-p2p-check", "there is one rank"),
-    Foreign("--tp-size,--tensor-parallel-size,--tp= --pp-size,--pipeline-parallel-size,--pp= "
-            "--dp-size,--data-parallel-size,--dp= --ep-size,--expert-parallel-size,--ep= "
-            "--attn-dp-size= --enable-dp-attention --pp-layer-partition= --nnodes=",
-            "a server runs on one device so far", refused=True, unless=("1",)),
-    Foreign("--node-rank=", "a server runs on one node so far", refused=True, unless=("0",)),
-    Foreign("--speculative-algorithm= --speculative-draft-model-path,--speculative-draft-model= "
-            "--speculative-num-draft-tokens,--speculative-dflash-block-size= "
-            "--speculative-num-steps= --speculative-eagle-topk= --speculative-draft-window-size=",
-            "speculative decoding is not supported yet", refused=True),
+    Foreign("--disable-custom-all-reduce --enable-p2p-check", "NCCL runs every collective"),
+    Foreign("--pp-max-micro-batch-size,--max-micro-batch-size= --pp-async-batch-depth=",
+            "the running requests are spread over --steps-in-flight"),
+    Foreign("--load-balance-method=", "replicas are chosen by cached prefix and load"),
+    Foreign("--speculative-num-steps= --speculative-eagle-topk= --speculative-draft-window-size= "
+            "--speculative-ngram-min-match-window-size= --speculative-ngram-max-match-window-size= "
+            "--speculative-ngram-min-bfs-breadth= --speculative-ngram-max-bfs-breadth=",
+            "a draft is one chain, which may draw on the whole context"),
+    Foreign("--ep-size,--expert-parallel-size,--ep= --attn-dp-size= --enable-dp-attention",
+            "attention and experts are split alike, by --tp-size", refused=True, unless=("1",)),
     Foreign("--allow-auto-truncate", "an over-long prompt is refused, never cut", refused=True),
     Foreign("--skip-tokenizer-init", "a tokenizer is always loaded", refused=True),
     Foreign("--enable-deterministic-inference",

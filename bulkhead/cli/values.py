@@ -33,6 +33,20 @@ finite_above_zero = number(float, "a finite number above 0", lambda x: 0 < x < m
 from_zero = number(float, "a finite number from 0", lambda x: 0 <= x < math.inf)
 
 
+def counts(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(map(positive, text.strip(" ,").split(",")))
+    except ArgumentTypeError:
+        raise ArgumentTypeError(f"expected numbers from 1, as in 3,4,4, not {text!r}") from None
+
+
+def address(text: str) -> tuple[str, int]:
+    found = re.fullmatch(r"(?:tcp://)?(?:([\w.-]+)|\[([\w:.%]+)\]):(\d{1,5})", text.strip())
+    if not (found and 0 < int(found[3]) <= 65535):
+        raise ArgumentTypeError(f"expected HOST:PORT or [IPV6]:PORT, not {text!r}")
+    return found[1] or found[2], int(found[3])
+
+
 def json_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)

@@ -176,7 +176,7 @@ def test_origins_are_spelled_as_browsers_send_them(serve):
 def test_harmless_sglang_flags_get_a_notice_each(serve, caplog):
     plain = serve()
     assert (
-        serve("--trust-remote-code --enable-torch-compile --tp 1 --hicache-io-backend x") == plain
+        serve("--trust-remote-code --enable-torch-compile --ep 1 --hicache-io-backend x") == plain
     )
     assert sum(message.startswith("ignoring --") for message in caplog.messages) == 4
 
@@ -184,12 +184,12 @@ def test_harmless_sglang_flags_get_a_notice_each(serve, caplog):
 @pytest.mark.parametrize(
     ("gpus", "line", "reason"),
     [
-        ([], "--tp 2", "--tp-size: a server runs on one device"),
+        ([], "--ep 2", "--ep-size: attention and experts are split alike"),
         ([], "--api-key hunter2é", "--api-key must be printable ASCII"),
         ([], "--admin-api-key=", "--admin-api-key must be .* not empty"),
         ([], "--lora-paths a b", "--lora-paths"),
         ([], "--allow-auto-truncate --lora-paths a", "--allow-auto-truncate.*--lora-paths"),
-        ([], "--speculative-algorithm DFLASH --lora-paths a", "speculative.*LoRA"),
+        ([], "--enable-dp-attention --lora-paths a", "--enable-dp-attention.*LoRA"),
         ([], "--context-length 1001", "1001 is above the model's 1000"),
         ([], "--context-length 1", "a prompt token and an output token"),
         ([], "--max-total-tokens 15", "less than one page"),
