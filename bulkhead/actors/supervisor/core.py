@@ -106,6 +106,9 @@ class Supervisor:
             case _:
                 assert_never(message)
 
+    def started(self, process: Epoch, pid: int | None) -> None:
+        self.crew.children[process].pid = pid
+
     def exited(self, epoch: Epoch, status: int, now: float) -> None:
         child = self.crew.children[epoch]
         if child.state is not State.STOPPING:

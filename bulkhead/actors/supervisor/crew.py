@@ -65,6 +65,12 @@ class Crew:
         self._effects = effects
         self._memory_was_dropped = False
 
+    def has(self, process: Epoch) -> bool:
+        return process in self.children
+
+    def is_starting(self, process: Epoch) -> bool:
+        return self.has(process) and self.children[process].state is State.STARTING
+
     def all(self, role: Role, *states: State) -> list[Child]:
         """In any state, if none is given."""
         children = self.children.values()

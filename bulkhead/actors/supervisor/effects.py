@@ -32,6 +32,13 @@ class Kill:
 
 
 @attrs.frozen
+class Forget:
+    """Let go of the memory that is held for a replica, on every node."""
+
+    replica: int
+
+
+@attrs.frozen
 class Store:
     incident: Incident
 
@@ -47,4 +54,4 @@ class Exit:
     error: str | None = None
 
 
-Effect: TypeAlias = Send | Spawn | Kill | Store | Dump | Exit
+Effect: TypeAlias = Send | Spawn | Kill | Forget | Store | Dump | Exit
