@@ -2,17 +2,20 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import TypeAlias
 
 import attrs
 import torch
 from torch import Tensor, nn
 
 from bulkhead.gpu.layers import unbound
-from bulkhead.kernels.bundle import Kernels
+from bulkhead.gpu.rank import Cut, Rank
 from bulkhead.kernels.matrices import BLOCK, FP8, RUN, Matrix, blocks_in, pack_mxfp4
 from bulkhead.messages.config import StartError
 from bulkhead.messages.model import Quantization
+
+Outputs: TypeAlias = int | Cut | Mapping[str, int | Cut]
 
 _STORED_PREFIXES = ("model.", "language_model.model.")
 
@@ -25,22 +28,26 @@ class Part:
     expert: int | None
     index: int
     rows: slice
+    cut: Cut
+    """Which of the stored matrix's rows they are."""
 
 
 class Projection(nn.Module):
     """Sibling matrices, by name and height, joined into one. With `experts`, a stack of those."""
 
     def __init__(
-        self, inputs: int, outputs: int | dict[str, int], *, bias: bool, experts: int = 0
+        self, inputs: int | Cut, outputs: Outputs, *, bias: bool, experts: int = 0
     ) -> None:
         super().__init__()
-        self.inputs, self.experts = inputs, experts
-        self.heights = outputs if isinstance(outputs, dict) else {"": outputs}
-        self.outputs = sum(self.heights.values())
+        named = outputs if isinstance(outputs, Mapping) else {"": outputs}
+        self.cuts = {name: Cut.of(height) for name, height in named.items()}
+        self.columns, self.experts, self.biased = Cut.of(inputs), experts, bias
+        self.inputs, self.outputs = len(self.columns), sum(map(len, self.cuts.values()))
         self._stack = (experts,) if experts else ()
-        self.weight = unbound(*self._stack, self.outputs, inputs)
+        self.weight = unbound(*self._stack, self.outputs, self.inputs)
         self.scales: nn.Parameter | None = None
-        self.bias = unbound(*self._stack, self.outputs) if bias else None
+        first = self.columns.start == 0  # partial sums are added up, and a bias counts once
+        self.bias = unbound(*self._stack, self.outputs) if bias and first else None
 
     @property
     def matrix(self) -> Matrix:
@@ -48,11 +55,11 @@ class Projection(nn.Module):
 
     def parts(self, path: str) -> Iterator[Part]:
         parent, _, own_name = path.rpartition(".")
-        bounds = list(itertools.pairwise([0, *itertools.accumulate(self.heights.values())]))
+        bounds = list(itertools.pairwise([0, *itertools.accumulate(map(len, self.cuts.values()))]))
         for expert in range(self.experts) or [None]:
             owner = parent if expert is None else f"{parent}.{expert}"
-            for index, name in enumerate(self.heights):
-                yield Part(f"{owner}.{name or own_name}", expert, index, slice(*bounds[index]))
+            for index, (name, cut) in enumerate(self.cuts.items()):
+                yield Part(f"{owner}.{name or own_name}", expert, index, slice(*bounds[index]), cut)
 
     def view(self, part: Part) -> Matrix:
         whole, rows = self.matrix if part.expert is None else self.matrix[part.expert], part.rows
@@ -63,8 +70,12 @@ class Projection(nn.Module):
         return Matrix(whole.values[..., rows, :], scales, bias)
 
     def hold_as_fp8(self, *, blocks: bool) -> None:
-        *before_last, _ = self.heights.values()
-        aligned = blocks and not any(height % BLOCK for height in before_last)
+        """Where a rank's inputs start within a block, it stays plain."""
+        if blocks and self.columns.start % BLOCK:
+            return
+        cuts = list(self.cuts.values())
+        edges = [*(cut.start for cut in cuts), *map(len, cuts[:-1])]
+        aligned = blocks and not any(edge % BLOCK for edge in edges)
         down = blocks_in(self.outputs) if aligned else self.outputs
         across = blocks_in(self.inputs) if blocks else 1
         self.weight = unbound(*self.weight.shape, dtype=FP8)
@@ -80,10 +91,10 @@ class Projection(nn.Module):
 
 class Linear(Projection):
     def __init__(
-        self, inputs: int, outputs: int | dict[str, int], kernels: Kernels, *, bias: bool = False
+        self, inputs: int | Cut, outputs: Outputs, rank: Rank, *, bias: bool = False
     ) -> None:
         super().__init__(inputs, outputs, bias=bias)
-        self.kernels = kernels
+        self.kernels = rank.kernels
 
     def forward(self, hidden: Tensor) -> Tensor:
         if self.scales is None:
@@ -107,7 +118,7 @@ def choose_formats(model: nn.Module, rule: Quantization) -> None:
     for path, module in model.named_modules():
         if not isinstance(module, Projection):
             continue
-        names = [part.name for part in itertools.islice(module.parts(path), len(module.heights))]
+        names = [part.name for part in itertools.islice(module.parts(path), len(module.cuts))]
         if not all(matches(targets, name) for name in names):
             continue
         if any(matches(skipped, name) for name in {path, *names}):

@@ -114,7 +114,7 @@ def _stack(checkpoint: Checkpoint, path: str, module: Projection) -> Iterator[Co
     def copy(part: Part) -> int:
         target, rows = module.view(part), part.rows
         if architecture.startswith(_INTERLEAVED):
-            rows = slice(part.index, None, len(module.heights))
+            rows = slice(part.index, None, len(module.cuts))
 
         def read(suffix: str, transposed: bool = False) -> Tensor:
             stored, device = checkpoint.read(path + suffix, part.expert), target.values.device

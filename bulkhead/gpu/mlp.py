@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from bulkhead.gpu.layers import Weight, unbound
 from bulkhead.gpu.linear import Linear, Projection
-from bulkhead.kernels.bundle import Kernels
+from bulkhead.gpu.rank import Rank
 from bulkhead.kernels.mixture import Activation, Routing
 from bulkhead.messages.model import Mixture, ModelSpec
 
@@ -13,12 +13,12 @@ SILU = Activation()
 
 
 class MLP(nn.Module):
-    def __init__(self, spec: ModelSpec, kernels: Kernels, inner: int) -> None:
+    def __init__(self, spec: ModelSpec, rank: Rank, width: int) -> None:
         super().__init__()
-        self.kernels = kernels
+        self.kernels, inner = rank.kernels, rank.inner(spec, width)
         parts = {"gate_proj": inner, "up_proj": inner}
-        self.gate_up_proj = Linear(spec.width, parts, kernels, bias=spec.mlp_bias)
-        self.down_proj = Linear(inner, spec.width, kernels, bias=spec.mlp_bias)
+        self.gate_up_proj = Linear(spec.width, parts, rank, bias=spec.mlp_bias)
+        self.down_proj = Linear(inner, spec.width, rank, bias=spec.mlp_bias)
 
     def forward(self, hidden: Tensor) -> Tensor:
         update: Tensor = self.down_proj(self.kernels.silu_mul(self.gate_up_proj(hidden)))
@@ -28,11 +28,9 @@ class MLP(nn.Module):
 class Router(Weight):
     """Returns each token's experts and their weights. Small biases decide, so they are float32."""
 
-    def __init__(
-        self, width: int, mixture: Mixture, kernels: Kernels, *, bias: bool = False
-    ) -> None:
+    def __init__(self, width: int, mixture: Mixture, rank: Rank, *, bias: bool = False) -> None:
         super().__init__(mixture.experts, width)
-        self.kernels = kernels
+        self.kernels = rank.kernels
         self.bias = unbound(mixture.experts, dtype=torch.float32) if bias else None
         self.e_score_correction_bias = (
             unbound(mixture.experts, dtype=torch.float32) if mixture.corrected else None
@@ -53,21 +51,24 @@ class Router(Weight):
 
 
 class Experts(nn.Module):
+    """Each rank has a part of every expert, so that no routing can load one more than another."""
+
     def __init__(
         self,
-        width: int,
+        spec: ModelSpec,
         mixture: Mixture,
-        kernels: Kernels,
+        rank: Rank,
         activation: Activation = SILU,
         *,
         bias: bool = False,
         weight_on_input: bool = False,
     ) -> None:
         super().__init__()
-        self.kernels, self.activation, self.weight_on_input = kernels, activation, weight_on_input
-        parts = {"gate_proj": mixture.width, "up_proj": mixture.width}
-        self.gate_up_proj = Projection(width, parts, bias=bias, experts=mixture.experts)
-        self.down_proj = Projection(mixture.width, width, bias=bias, experts=mixture.experts)
+        self.activation, self.weight_on_input = activation, weight_on_input
+        self.kernels, inner = rank.kernels, rank.inner(spec, mixture.width)
+        parts = {"gate_proj": inner, "up_proj": inner}
+        self.gate_up_proj = Projection(spec.width, parts, bias=bias, experts=mixture.experts)
+        self.down_proj = Projection(inner, spec.width, bias=bias, experts=mixture.experts)
 
     def forward(
         self, hidden: Tensor, choices: tuple[Tensor, Tensor], shared: Tensor | None = None

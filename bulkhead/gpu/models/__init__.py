@@ -3,6 +3,7 @@
 import torch
 
 from bulkhead.gpu.batch import Model
+from bulkhead.gpu.group import ALONE, Group
 from bulkhead.gpu.linear import choose_formats
 from bulkhead.gpu.models.decoder import Decoder
 from bulkhead.gpu.models.deepseek import DeepSeek
@@ -10,6 +11,7 @@ from bulkhead.gpu.models.gpt_oss import GptOss
 from bulkhead.gpu.models.llama import Llama
 from bulkhead.gpu.models.llama4 import Llama4
 from bulkhead.gpu.models.qwen3_moe import Qwen3Moe
+from bulkhead.gpu.rank import Rank
 from bulkhead.kernels.bundle import Kernels
 from bulkhead.messages.config import DeviceConfig
 from bulkhead.messages.model import Quantization
@@ -27,10 +29,12 @@ MODELS: dict[str, type[Decoder]] = {
 }
 
 
-def build_model(config: DeviceConfig, kernels: Kernels, device: torch.device) -> Model:
-    """Without memory for its parameters, which `weights.bind` gives them."""
-    spec = config.model
-    model = MODELS[spec.architecture](spec, kernels, device)
+def build_model(
+    config: DeviceConfig, kernels: Kernels, device: torch.device, group: Group = ALONE
+) -> Model:
+    """This rank's share, without memory for its parameters, which `weights.bind` gives them."""
+    spec, rank = config.model, Rank(kernels, config.shard, group)
+    model = MODELS[spec.architecture](spec, rank, device)
     if (
         rule := Quantization(format="fp8_rows")
         if config.executor.fp8_weights

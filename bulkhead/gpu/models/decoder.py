@@ -4,58 +4,64 @@ import torch
 from torch import Tensor, nn
 
 from bulkhead.gpu.batch import Batch, Model
-from bulkhead.gpu.layers import AddNorm, Embedding, Weight
+from bulkhead.gpu.layers import AddNorm, Vocabulary
 from bulkhead.gpu.linear import Linear
+from bulkhead.gpu.rank import Rank
 from bulkhead.gpu.rope import Rope
-from bulkhead.kernels.bundle import Kernels
 from bulkhead.messages.model import ModelSpec
 
 
 class GroupedAttention(nn.Module):
     """The projections of attention whose query heads share key and value heads."""
 
-    def __init__(self, spec: ModelSpec, kernels: Kernels, layer: int) -> None:
+    def __init__(self, spec: ModelSpec, rank: Rank, layer: int) -> None:
         super().__init__()
-        self.spec, self.kernels, self.layer = spec, kernels, layer
-        query_width, kv_width = spec.query_heads * spec.head_dim, spec.kv_heads * spec.head_dim
+        self.spec, self.kernels, self.layer = spec, rank.kernels, layer
+        self.heads = rank.query_heads(spec)
+        query_width, kv_width = self.heads * spec.head_dim, rank.kv_heads(spec) * spec.head_dim
         parts = {"q_proj": query_width, "k_proj": kv_width, "v_proj": kv_width}
-        self.qkv_proj = Linear(spec.width, parts, kernels, bias=spec.qkv_bias)
-        self.o_proj = Linear(query_width, spec.width, kernels, bias=spec.output_bias)
+        self.qkv_proj = Linear(spec.width, parts, rank, bias=spec.qkv_bias)
+        self.o_proj = Linear(query_width, spec.width, rank, bias=spec.output_bias)
 
 
 class Layer(nn.Module):
     def __init__(
         self,
         spec: ModelSpec,
-        kernels: Kernels,
+        rank: Rank,
         attention: nn.Module,
         mlp: nn.Module,
         mlp_name: str = "mlp",
     ) -> None:
         super().__init__()
-        self.input_layernorm = AddNorm(spec, kernels)
+        self.input_layernorm = AddNorm(spec, rank)
         self.self_attn = attention
-        self.post_attention_layernorm = AddNorm(spec, kernels)
+        self.post_attention_layernorm = AddNorm(spec, rank)
         self.add_module(mlp_name, mlp)
-        self._blocks = tuple(self.children())
+        self._blocks, self._add_up = tuple(self.children()), rank.group.add_up
 
     def forward(self, update: Tensor, residual: Tensor, places: object, batch: Batch) -> Tensor:
         """Each block's output is added to `residual` by the norm that follows it."""
         first_norm, attention, second_norm, mlp = self._blocks
-        update = attention(first_norm(update, residual), places, batch)
-        return mlp(second_norm(update, residual))
+        update = self._add_up(attention(first_norm(update, residual), places, batch))
+        return self._add_up(mlp(second_norm(update, residual)))
 
 
 class Decoder(Model):
-    def __init__(self, spec: ModelSpec, kernels: Kernels, device: torch.device) -> None:
-        super().__init__()
-        self.spec, self.kernels, self.rope = spec, kernels, Rope(spec, device)
-        self.embed_tokens = Embedding(spec.vocab_size, spec.width)
-        self.layers = nn.ModuleList(self.make_layer(spec, kernels, n) for n in range(spec.layers))
-        self.norm = AddNorm(spec, kernels)
-        self.lm_head = None if spec.tied_head else Weight(spec.vocab_size, spec.width)
+    """One stage of it. Layers keep the numbers that they have in the whole model."""
 
-    def make_layer(self, spec: ModelSpec, kernels: Kernels, index: int) -> Layer:
+    def __init__(self, spec: ModelSpec, rank: Rank, device: torch.device) -> None:
+        super().__init__()
+        self.spec, self.rank, self.rope = spec, rank, Rope(spec, device)
+        shard = rank.shard
+        if shard.first_layer == 0 or (shard.last and spec.tied_head):
+            self.embed_tokens = Vocabulary(spec, rank)
+        self.layers = nn.ModuleDict({str(n): self.make_layer(spec, rank, n) for n in shard.layers})
+        if shard.last:
+            self.norm = AddNorm(spec, rank)
+            self.lm_head = None if spec.tied_head else Vocabulary(spec, rank)
+
+    def make_layer(self, spec: ModelSpec, rank: Rank, index: int) -> Layer:
         raise NotImplementedError
 
     def encode_positions(self, positions: Tensor) -> object:
@@ -63,14 +69,24 @@ class Decoder(Model):
         return self.rope(positions)
 
     def forward(self, batch: Batch) -> Tensor:
-        places = self.encode_positions(batch.positions)
-        update = self.embed_tokens(batch.token_ids)  # [tokens, width]
+        shard, places = self.rank.shard, self.encode_positions(batch.positions)
+        update = self._enter(batch.token_ids)  # [tokens, width]
         residual = torch.zeros_like(update)
-        for index, layer in enumerate(self.layers):
+        for index, layer in zip(shard.layers, self.layers.values(), strict=True):
             update = layer(update, residual, places, batch)
             if index in batch.features:
                 batch.features[index] = update + residual
-        return self.norm(update, residual)
+        if shard.last:
+            return self.norm(update, residual)
+        self.rank.group.send(residual.add_(update))
+        return residual
 
     def head(self, hidden: Tensor) -> Tensor:
-        return self.kernels.linear(hidden, (self.lm_head or self.embed_tokens).weight)
+        return (self.lm_head or self.embed_tokens).logits(hidden)
+
+    def _enter(self, token_ids: Tensor) -> Tensor:
+        """The residual stream before this stage's first layer."""
+        if self.rank.shard.first_layer == 0:
+            return self.embed_tokens(token_ids)
+        like = next(self.layers.parameters())  # a norm's weight, which is never quantised
+        return self.rank.group.receive(like.new_empty(len(token_ids), self.spec.width))

@@ -2,6 +2,7 @@
 
 A token leaves one small latent in the cache, from which `kv_b_proj` derives every head's key and
 value. The attention backend decides whether to apply that to the latents or to the queries.
+Every rank computes and caches the whole latent.
 """
 
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from bulkhead.gpu.layers import Scale, Weight
 from bulkhead.gpu.linear import Linear
 from bulkhead.gpu.mlp import MLP, Experts, Router
 from bulkhead.gpu.models.decoder import Decoder, Layer
-from bulkhead.kernels.bundle import Kernels
+from bulkhead.gpu.rank import Cut, Rank
 from bulkhead.messages.model import Mixture, ModelSpec
 
 LATENT_EPS = 1e-6
@@ -19,23 +20,23 @@ LATENT_EPS = 1e-6
 
 
 class LatentAttention(nn.Module):
-    def __init__(self, spec: ModelSpec, kernels: Kernels, layer: int) -> None:
+    def __init__(self, spec: ModelSpec, rank: Rank, layer: int) -> None:
         super().__init__()
         assert spec.latent
-        latent, heads = spec.latent, spec.query_heads
-        self.kernels, self.layer, self.heads, self.latent = kernels, layer, heads, latent
-        if rank := latent.query_rank:
-            parts = {"q_a_proj": rank}
-            self.q_a_layernorm = Scale(rank)
-            self.q_b_proj = Linear(rank, heads * spec.head_dim, kernels)
+        latent, heads = spec.latent, rank.query_heads(spec)
+        self.kernels, self.layer, self.heads, self.latent = rank.kernels, layer, len(heads), latent
+        if narrow := latent.query_rank:
+            parts = {"q_a_proj": Cut.of(narrow)}
+            self.q_a_layernorm = Scale(narrow)
+            self.q_b_proj = Linear(narrow, heads * spec.head_dim, rank)
         else:
             parts = {"q_proj": heads * spec.head_dim}
-        parts["kv_a_proj_with_mqa"] = latent.rank + latent.rotary_dim
-        self.widths = list(parts.values())
-        self.qkv_a_proj = Linear(spec.width, parts, kernels)
+        parts["kv_a_proj_with_mqa"] = Cut.of(latent.rank + latent.rotary_dim)
+        self.widths = [len(part) for part in parts.values()]
+        self.qkv_a_proj = Linear(spec.width, parts, rank)
         self.kv_a_layernorm = Scale(latent.rank)
         self.kv_b_proj = Weight(heads * (latent.plain_dim + latent.value_dim), latent.rank)
-        self.o_proj = Linear(heads * latent.value_dim, spec.width, kernels)
+        self.o_proj = Linear(heads * latent.value_dim, spec.width, rank)
 
     def forward(self, hidden: Tensor, angles: Tensor, batch: Batch) -> Tensor:
         queries, compressed = self.qkv_a_proj(hidden).split(self.widths, dim=1)
@@ -52,12 +53,12 @@ class LatentAttention(nn.Module):
 
 
 class SparseMLP(nn.Module):
-    def __init__(self, spec: ModelSpec, mixture: Mixture, kernels: Kernels) -> None:
+    def __init__(self, spec: ModelSpec, mixture: Mixture, rank: Rank) -> None:
         super().__init__()
-        self.gate = Router(spec.width, mixture, kernels)
-        self.experts = Experts(spec.width, mixture, kernels)
+        self.gate = Router(spec.width, mixture, rank)
+        self.experts = Experts(spec, mixture, rank)
         width = mixture.shared_width
-        self.shared_experts = MLP(spec, kernels, width) if width else None
+        self.shared_experts = MLP(spec, rank, width) if width else None
 
     def forward(self, hidden: Tensor) -> Tensor:
         shared = self.shared_experts(hidden) if self.shared_experts else None
@@ -65,7 +66,7 @@ class SparseMLP(nn.Module):
 
 
 class DeepSeek(Decoder):
-    def make_layer(self, spec: ModelSpec, kernels: Kernels, index: int) -> Layer:
+    def make_layer(self, spec: ModelSpec, rank: Rank, index: int) -> Layer:
         mixture = spec.mixture_in(index)
-        mlp = SparseMLP(spec, mixture, kernels) if mixture else MLP(spec, kernels, spec.mlp_width)
-        return Layer(spec, kernels, LatentAttention(spec, kernels, index), mlp)
+        mlp = SparseMLP(spec, mixture, rank) if mixture else MLP(spec, rank, spec.mlp_width)
+        return Layer(spec, rank, LatentAttention(spec, rank, index), mlp)

@@ -9,14 +9,14 @@ from bulkhead.gpu.batch import Batch
 from bulkhead.gpu.layers import unbound
 from bulkhead.gpu.mlp import Experts, Router
 from bulkhead.gpu.models.decoder import Decoder, GroupedAttention, Layer
-from bulkhead.kernels.bundle import Kernels
+from bulkhead.gpu.rank import Rank
 from bulkhead.kernels.mixture import Activation
 from bulkhead.messages.model import ModelSpec
 
 
 class Attention(GroupedAttention):
-    def __init__(self, spec: ModelSpec, kernels: Kernels, layer: int) -> None:
-        super().__init__(spec, kernels, layer)
+    def __init__(self, spec: ModelSpec, rank: Rank, layer: int) -> None:
+        super().__init__(spec, rank, layer)
         self.sinks = unbound(spec.query_heads)
 
     def forward(self, hidden: Tensor, angles: Tensor, batch: Batch) -> Tensor:
@@ -25,22 +25,22 @@ class Attention(GroupedAttention):
         queries = self.kernels.rotate_and_store(
             qkv, angles, kv.slots, keys, values, None, self.spec.norm_eps
         )
-        return self.o_proj(batch.attend(queries, kv, sinks=self.sinks).flatten(1))
+        return self.o_proj(batch.attend(queries, kv, sinks=self.sinks[self.heads.span]).flatten(1))
 
 
 class SparseMLP(nn.Module):
-    def __init__(self, spec: ModelSpec, kernels: Kernels) -> None:
+    def __init__(self, spec: ModelSpec, rank: Rank) -> None:
         super().__init__()
         assert spec.mixture and spec.mixture.clamped
         mixture, swiglu = spec.mixture, spec.mixture.clamped
         activation = Activation(slope=swiglu.alpha, limit=swiglu.limit, offset=1.0)
-        self.router = Router(spec.width, mixture, kernels, bias=True)
-        self.experts = Experts(spec.width, mixture, kernels, activation, bias=True)
+        self.router = Router(spec.width, mixture, rank, bias=True)
+        self.experts = Experts(spec, mixture, rank, activation, bias=True)
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.experts(hidden, self.router(hidden))
 
 
 class GptOss(Decoder):
-    def make_layer(self, spec: ModelSpec, kernels: Kernels, index: int) -> Layer:
-        return Layer(spec, kernels, Attention(spec, kernels, index), SparseMLP(spec, kernels))
+    def make_layer(self, spec: ModelSpec, rank: Rank, index: int) -> Layer:
+        return Layer(spec, rank, Attention(spec, rank, index), SparseMLP(spec, rank))

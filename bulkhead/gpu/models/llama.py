@@ -6,13 +6,13 @@ from bulkhead.gpu.batch import Batch
 from bulkhead.gpu.layers import Scale
 from bulkhead.gpu.mlp import MLP
 from bulkhead.gpu.models.decoder import Decoder, GroupedAttention, Layer
-from bulkhead.kernels.bundle import Kernels
+from bulkhead.gpu.rank import Rank
 from bulkhead.messages.model import ModelSpec
 
 
 class Attention(GroupedAttention):
-    def __init__(self, spec: ModelSpec, kernels: Kernels, layer: int) -> None:
-        super().__init__(spec, kernels, layer)
+    def __init__(self, spec: ModelSpec, rank: Rank, layer: int) -> None:
+        super().__init__(spec, rank, layer)
         if spec.qk_norm:
             self.q_norm, self.k_norm = Scale(spec.head_dim), Scale(spec.head_dim)
 
@@ -27,6 +27,6 @@ class Attention(GroupedAttention):
 
 
 class Llama(Decoder):
-    def make_layer(self, spec: ModelSpec, kernels: Kernels, index: int) -> Layer:
-        mlp = MLP(spec, kernels, spec.mlp_width)
-        return Layer(spec, kernels, Attention(spec, kernels, index), mlp)
+    def make_layer(self, spec: ModelSpec, rank: Rank, index: int) -> Layer:
+        mlp = MLP(spec, rank, spec.mlp_width)
+        return Layer(spec, rank, Attention(spec, rank, index), mlp)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from bulkhead.gpu.batch import Batch
 from bulkhead.gpu.mlp import MLP, Experts, Router
 from bulkhead.gpu.models.decoder import Decoder, GroupedAttention, Layer
-from bulkhead.kernels.bundle import Kernels
+from bulkhead.gpu.rank import Rank
 from bulkhead.messages.model import Mixture, ModelSpec
 
 
@@ -41,21 +41,21 @@ class Attention(GroupedAttention):
 
 
 class SparseMLP(nn.Module):
-    def __init__(self, spec: ModelSpec, mixture: Mixture, kernels: Kernels) -> None:
+    def __init__(self, spec: ModelSpec, mixture: Mixture, rank: Rank) -> None:
         super().__init__()
-        self.router = Router(spec.width, mixture, kernels)
-        self.experts = Experts(spec.width, mixture, kernels, weight_on_input=True)
-        self.shared_expert = MLP(spec, kernels, mixture.shared_width)
+        self.router = Router(spec.width, mixture, rank)
+        self.experts = Experts(spec, mixture, rank, weight_on_input=True)
+        self.shared_expert = MLP(spec, rank, mixture.shared_width)
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.experts(hidden, self.router(hidden), self.shared_expert(hidden))
 
 
 class Llama4(Decoder):
-    def make_layer(self, spec: ModelSpec, kernels: Kernels, index: int) -> Layer:
+    def make_layer(self, spec: ModelSpec, rank: Rank, index: int) -> Layer:
         mixture = spec.mixture_in(index)
-        mlp = SparseMLP(spec, mixture, kernels) if mixture else MLP(spec, kernels, spec.mlp_width)
-        return Layer(spec, kernels, Attention(spec, kernels, index), mlp, "feed_forward")
+        mlp = SparseMLP(spec, mixture, rank) if mixture else MLP(spec, rank, spec.mlp_width)
+        return Layer(spec, rank, Attention(spec, rank, index), mlp, "feed_forward")
 
     def encode_positions(self, positions: Tensor) -> Places:
         temperatures = None

@@ -1,0 +1,83 @@
+"""What a module is built for: one rank's kernels, its share of the model, and its peers.
+
+Modules are given the whole model's spec, and ask the rank which heads and widths are theirs. One
+whose inputs are cut returns a partial sum, which `Layer` adds up over the ranks.
+"""
+
+import itertools
+from typing import Self
+
+import attrs
+
+from bulkhead.gpu.group import Group
+from bulkhead.kernels.bundle import Kernels
+from bulkhead.kernels.matrices import BLOCK, RUN
+from bulkhead.messages.config import StartError
+from bulkhead.messages.model import ModelSpec
+from bulkhead.messages.parallelism import Shard
+
+ALIGNED = 16
+"""Products are fastest on widths that are multiples of this."""
+
+_SHARING_A_SCALE = {"fp8_blocks": BLOCK, "mxfp4": RUN, "fp8_rows": 1}
+
+
+@attrs.frozen
+class Cut:
+    """The run of a dimension that one rank holds."""
+
+    start: int
+    stop: int
+    whole: int
+
+    @classmethod
+    def of(cls, size: int | Self) -> Self:
+        """A plain size is held whole."""
+        return cls(0, size, size) if isinstance(size, int) else size
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.stop)
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    def __mul__(self, size: int) -> Self:
+        """From heads to their values."""
+        return type(self)(self.start * size, self.stop * size, self.whole * size)
+
+
+@attrs.frozen
+class Rank:
+    kernels: Kernels
+    shard: Shard
+    group: Group
+
+    def query_heads(self, spec: ModelSpec) -> Cut:
+        return _deal(spec.query_heads, self.shard.parts)[self.shard.part]
+
+    def kv_heads(self, spec: ModelSpec) -> Cut:
+        part, parts = self.shard.kv_part(spec)
+        return _deal(spec.kv_heads, parts)[part]
+
+    def inner(self, spec: ModelSpec, width: int) -> Cut:
+        """Of an MLP. Quantised values that share a scale stay together."""
+        grain = _SHARING_A_SCALE[spec.quantization.format] if spec.quantization else 1
+        return self.cuts(width, grain)[self.shard.part]
+
+    def cuts(self, width: int, grain: int = 1) -> list[Cut]:
+        """For each of the stage's ranks."""
+        parts = self.shard.parts
+        if (most := -(-width // grain)) < parts:
+            raise StartError(
+                f"--tp-size {parts} cannot split a width of {width} that is stored in runs of "
+                f"{grain}. Choose a size of at most {most}"
+            )
+        return _deal(width, parts, max(grain, ALIGNED) if width >= parts * ALIGNED else grain)
+
+
+def _deal(whole: int, parts: int, grain: int = 1) -> list[Cut]:
+    """As evenly as whole grains allow. The last grain may be short."""
+    grains = -(-whole // grain)
+    bounds = (min(whole, part * grains // parts * grain) for part in range(parts + 1))
+    return [Cut(start, stop, whole) for start, stop in itertools.pairwise(bounds)]
