@@ -6,6 +6,7 @@ from argparse import Namespace
 import attrs
 
 from bulkhead.cli.checkpoint import Checkpoint, find_model
+from bulkhead.cli.model_config.draft import read_draft
 from bulkhead.messages.config import SpeculationConfig, StartError
 from bulkhead.messages.model import ModelSpec
 
@@ -38,8 +39,6 @@ def choose_speculation(flags: Namespace, target: ModelSpec, context_tokens: int)
         return Speculation()
     if algorithm == "ngram":
         return Speculation(SpeculationConfig(), block or NGRAM_BLOCK)
-    from bulkhead.cli.model_config.draft import read_draft
-
     revision, weights = flags.speculative_draft_model_revision, flags.load_format != "dummy"
     checkpoint = find_model(path, revision, tokenizer=False, weights=weights)
     draft, trained = read_draft(str(checkpoint.folder), target, context_tokens)

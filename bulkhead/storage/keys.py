@@ -9,7 +9,9 @@ import msgspec
 
 from bulkhead.messages.config import DeviceConfig
 from bulkhead.messages.layout import PageLayout
+from bulkhead.messages.model import ModelSpec
 from bulkhead.messages.tiers import Key
+from bulkhead.storage.shares import node_shares
 from bulkhead.storage.values import VERSION
 
 
@@ -21,21 +23,30 @@ class Namespace:
 
     @classmethod
     def of(cls, config: DeviceConfig, weights_digest: bytes) -> Self:
-        model = msgspec.structs.replace(config.model, folder="", end_token_ids=())
-        facts = {
+        facts: dict[str, object] = {
             "format": VERSION,
             "weights": weights_digest.hex(),
-            "model": {name: fact for name, fact in _settings(model).items() if name != "folder"},
+            "model": _arithmetic(config.model),
             "dtype": config.executor.dtype,
             "fp8_kv": config.executor.fp8_kv,
             "fp8_weights": config.executor.fp8_weights,
             "layout": _settings(PageLayout.of(config)),
         }
+        if config.parallelism.ranks > 1:
+            facts["shares"] = _plain(list(node_shares(config)))
+            del facts["layout"]
+        if draft := config.draft:
+            facts["draft"] = _settings(draft) | {"model": _arithmetic(draft.model)}
         text = json.dumps(facts, sort_keys=True, separators=(",", ":"))
         return cls(hashlib.sha256(text.encode()).digest())
 
     def stored_key(self, key: Key) -> bytes:
         return hashlib.sha256(self.digest + key).digest()
+
+
+def _arithmetic(model: ModelSpec) -> dict[str, object]:
+    unbound = "folder", "end_token_ids"
+    return {name: fact for name, fact in _settings(model).items() if name not in unbound}
 
 
 def _settings(section: msgspec.Struct) -> dict[str, object]:

@@ -92,7 +92,8 @@ def test_deepseek_on_two_nodes_and_on_one(launch):
         "--trust-remote-code --enable-flashmla --page-size 64 --port 8888 --mem-fraction-static 0.9"
     )
     config = launch(
-        f"--model-path deepseek-r1 --tp 16 --dist-init-addr node0:6006 --nnodes 2 --node-rank 0 {rest}"
+        "--model-path deepseek-r1 --tp 16 --dist-init-addr node0:6006 --nnodes 2 --node-rank 0 "
+        + rest
     )
     assert config.cluster == ClusterConfig(host="node0", port=6006)
     assert config.parallelism.by_node(0) == {0: [*range(8)], 1: [*range(8, 16)]}

@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 import numpy as np
 import torch
 import trio
+from msgspec.structs import replace
 
 from bulkhead.actors.storage.actor import STORAGE
 from bulkhead.gpu import host_tier
@@ -43,9 +44,10 @@ def keys_of(pages):
     return [page.key for page in pages]
 
 
-def computed(page, layout):
+def computed(page, layout, part=0):
     """Random KV, with the checksums that an executor would have recorded."""
-    random, slots, parts = np.random.default_rng(list(page.key)), layout.page_size, []
+    seed = [*page.key, *[part] * bool(part)]
+    random, slots, parts = np.random.default_rng(seed), layout.page_size, []
     tokens = torch.tensor(unpack(page.tokens), dtype=torch.int32)
     positions = torch.arange(slots, dtype=torch.int32) + page.position
     for pool in layout.pools:
@@ -56,9 +58,10 @@ def computed(page, layout):
 
 
 class Rig:
-    def __init__(self, stage, config, descriptor):
-        self.stage, self.layout = stage, PageLayout.of(config)
-        self.host = host_tier.map_for_cpu(config, descriptor, SLOTS)
+    def __init__(self, stage, ranks):
+        self.stage, self.ranks = stage, [own for own, _ in ranks]
+        self.hosts = [host_tier.map_for_cpu(own, descriptor, SLOTS) for own, descriptor in ranks]
+        self.host, self.layout = self.hosts[0], PageLayout.of(self.ranks[0])
         self.controller = stage.add_peer(Role.CACHE_CONTROLLER)
         self.gateway = stage.add_peer(Role.GATEWAY)
         self._tickets = itertools.count()
@@ -72,7 +75,12 @@ class Rig:
 
     def fill(self, pages):
         for slot, page in enumerate(pages):
-            self.host[slot] = computed(page, self.layout)
+            for host, expected in self._shares(page):
+                host[slot] = expected
+
+    def _shares(self, page):
+        for own, host in zip(self.ranks, self.hosts, strict=True):
+            yield host, computed(page, PageLayout.of(own), own.shard.kv_part(own.model)[0])
 
     def send_persist(self, pages):
         return self.send(Persist, pages, pack(range(len(pages))))
@@ -89,10 +97,11 @@ class Rig:
 
     async def fetch(self, pages):
         """How many arrived, each of which must be what was computed."""
-        self.host[SPARE:] = 0
+        for host in self.hosts:
+            host[SPARE:] = 0
         count = (await self.answer(Fetched, self.send_fetch(pages))).count
         for slot, page in enumerate(pages[:count], SPARE):
-            assert (self.host[slot] == computed(page, self.layout)).all()
+            assert all((host[slot] == expected).all() for host, expected in self._shares(page))
         return count
 
     async def load(self, where):
@@ -105,23 +114,26 @@ class Rig:
 
 
 @asynccontextmanager
-async def launched(backend, url, *, digest=b"weights", sections=None, **settings):
+async def launched(backend, url, *, digest=b"weights", sections=None, rank=0, **settings):
     stored = StorageConfig(backend=backend, url=str(url), **{"capacity_bytes": 10**8} | settings)
     config = make_config(tiers=TiersConfig(storage=stored), **sections or {})
-    descriptor = host_tier.create(config, SLOTS)
+    config = replace(config, rank=rank)
+    ranks = [replace(config, rank=each) for each in config.parallelism.by_node(0)[config.node]]
+    descriptors = tuple(host_tier.create(own, SLOTS) for own in ranks)
     memory = HeldMemory(0, 0, 0, False, host_pages=SLOTS, weights_digest=digest)
     try:
-        async with run_actor(STORAGE, config, descriptors=(descriptor,), memory=memory) as stage:
-            yield stage, config, descriptor
+        async with run_actor(STORAGE, config, descriptors=descriptors, memory=memory) as stage:
+            yield stage, list(zip(ranks, descriptors, strict=True))
     finally:
-        os.close(descriptor)
+        for descriptor in descriptors:
+            os.close(descriptor)
 
 
 @asynccontextmanager
 async def storage(*arguments, **settings):
-    async with launched(*arguments, **settings) as (stage, config, descriptor):
+    async with launched(*arguments, **settings) as (stage, ranks):
         await stage.supervisor.expect(Ready)
-        rig = Rig(stage, config, descriptor)
+        rig = Rig(stage, ranks)
         yield rig
         await rig.probe([])
         assert rig.controller.unread == [], "something was answered twice"

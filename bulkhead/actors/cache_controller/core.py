@@ -35,6 +35,7 @@ from bulkhead.messages.tiers import (
     Release,
     Subscribe,
 )
+from bulkhead.storage.shares import stored_page_bytes
 
 OCCASIONS: dict[WritePolicy, list[Occasion]] = {
     "write_through": [Occasion.COMPUTED, Occasion.REUSED],
@@ -50,9 +51,9 @@ BATCH_PAGES = 256
 class CacheController:
     def __init__(self, config: Config, host_pages: int) -> None:
         assert config.tiers is not None
-        self._config = config.tiers
+        self._config, self._replica = config.tiers, config.replica
         layout = PageLayout.of(config)
-        batch_pages = max(1, min(BATCH_PAGES, BATCH_BYTES // layout.page_bytes))
+        batch_pages = max(1, min(BATCH_PAGES, BATCH_BYTES // stored_page_bytes(config)))
         # The pages of a sliding window are gone by the time any later occasion comes.
         policy = self._config.write_policy if len(layout.pools) == 1 else "write_through"
         self._occasions = OCCASIONS[policy]
@@ -124,6 +125,7 @@ class CacheController:
             index.evicted,
             self._skipped,
             self._discredited,
+            self._replica,
         )
         if load != self._reported:
             self._reported = load

@@ -3,20 +3,18 @@
 from collections.abc import Sequence
 from contextlib import closing
 
-import numpy as np
 import trio
-from numpy.typing import NDArray
+from msgspec.structs import replace
 
 from bulkhead.actors.child import Actor
 from bulkhead.actors.mailbox import Mailbox
+from bulkhead.actors.storage.host_pages import HostPages
 from bulkhead.actors.storage.loan import Loan
 from bulkhead.actors.storage.store import Store
 from bulkhead.actors.storage.tier import Batch, Tier
-from bulkhead.gpu.host_tier import map_for_cpu
 from bulkhead.messages.base import Epoch, Message, Packed, Role, pack, unpack
-from bulkhead.messages.config import StartError, StorageConfig
+from bulkhead.messages.config import Config, StartError
 from bulkhead.messages.inboxes import ToStorage
-from bulkhead.messages.layout import PageLayout
 from bulkhead.messages.lifecycle import Launch, PeerDown, PeerUp, Ready
 from bulkhead.messages.tiers import (
     ClearStorage,
@@ -36,16 +34,12 @@ from bulkhead.storage.registry import open_backend
 
 class Shell:
     def __init__(
-        self,
-        mailbox: Mailbox[ToStorage],
-        config: StorageConfig,
-        store: Store,
-        host_tier: NDArray[np.uint8],
+        self, mailbox: Mailbox[ToStorage], config: Config, store: Store, pages: HostPages
     ) -> None:
-        self._mailbox = mailbox
-        self._host_tier = host_tier
-        self._tier = Tier(config, store, self._report)
-        self._reported = StorageLoad()
+        assert config.tiers and config.tiers.storage
+        self._mailbox, self._pages = mailbox, pages
+        self._tier = Tier(config.tiers.storage, store, self._report)
+        self._reported = StorageLoad(replica=config.replica, node=config.node)
         self._controller: Epoch | None = None
         self._jobs: dict[Loan, trio.CancelScope] = {}
         self._batches: dict[Loan, Batch] = {}
@@ -62,7 +56,7 @@ class Shell:
     def _receive(self, message: ToStorage, nursery: trio.Nursery) -> None:
         match message:
             case Probe() | Fetch() | Persist():
-                loan = Loan(self._host_tier)
+                loan = Loan(self._pages)
                 scope = self._jobs[loan] = trio.CancelScope()
                 if isinstance(message, Persist):
                     slots = self._slots(message.slots, len(message.pages))
@@ -118,12 +112,13 @@ class Shell:
 
     def _slots(self, packed: Packed, count: int) -> Sequence[int]:
         slots = unpack(packed)
-        if len(slots) != count or not all(0 <= slot < len(self._host_tier) for slot in slots):
-            raise ValueError(f"expected {count} slots below {len(self._host_tier)}: {list(slots)}")
+        if len(slots) != count or not all(0 <= slot < self._pages.slots for slot in slots):
+            raise ValueError(f"expected {count} slots below {self._pages.slots}: {list(slots)}")
         return slots
 
     def _report(self) -> None:
-        if (load := self._tier.health.load) != self._reported:
+        last = self._reported
+        if (load := replace(self._tier.health.load, replica=last.replica, node=last.node)) != last:
             self._reported = load
             self._mailbox.send(Role.GATEWAY, load)
 
@@ -135,14 +130,14 @@ async def run(mailbox: Mailbox[ToStorage], launch: Launch) -> None:
     if not memory.weights_digest:
         raise StartError("stored pages are keyed by a digest of the weights, and there is none")
     with closing(open_backend(storage)) as backend:
-        store = Store(backend, Namespace.of(config, memory.weights_digest), PageLayout.of(config))
+        pages = HostPages(config, launch.descriptors, memory.host_pages)
+        store = Store(backend, Namespace.of(config, memory.weights_digest), pages)
         if storage.capacity_bytes < store.value_bytes:
             raise StartError(
                 f"--hicache-storage-size allows {storage.capacity_bytes:,} bytes, and one page "
                 f"takes {store.value_bytes:,}"
             )
-        host_tier = map_for_cpu(config, launch.descriptors[0], memory.host_pages)
-        await Shell(mailbox, storage, store, host_tier).serve()
+        await Shell(mailbox, config, store, pages).serve()
 
 
 STORAGE = Actor(Role.STORAGE, ToStorage, run)

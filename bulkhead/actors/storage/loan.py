@@ -4,8 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import numpy as np
-from numpy.typing import NDArray
+from bulkhead.actors.storage.host_pages import HostPages
 
 
 class LoanEnded(Exception):
@@ -19,19 +18,19 @@ class Loan:
     for no more than a copy within memory.
     """
 
-    def __init__(self, host_tier: NDArray[np.uint8]) -> None:
-        self._host_tier = host_tier
+    def __init__(self, pages: HostPages) -> None:
+        self._pages = pages
         self._idle = threading.Condition()
         self._users = 0
         self.ended = False
 
     def read(self, slot: int, into: memoryview) -> None:
         with self.held():
-            np.copyto(np.frombuffer(into, np.uint8), self._host_tier[slot])
+            self._pages.read(slot, into)
 
     def write(self, slot: int, data: memoryview) -> None:
         with self.held():
-            np.copyto(self._host_tier[slot], np.frombuffer(data, np.uint8))
+            self._pages.write(slot, data)
 
     def end(self) -> None:
         with self._idle:

@@ -7,9 +7,8 @@ from typing import Literal, TypeAlias
 import attrs
 import numpy as np
 
-from bulkhead.actors.storage.checksums import is_intact
+from bulkhead.actors.storage.host_pages import HostPages
 from bulkhead.actors.storage.loan import Loan
-from bulkhead.messages.layout import PageLayout
 from bulkhead.messages.tiers import ROOT_KEY, Key, PageInfo
 from bulkhead.storage import Backend, values
 from bulkhead.storage.keys import Namespace
@@ -26,12 +25,12 @@ PART_PAGES = 256
 class Store:
     backend: Backend
     _namespace: Namespace
-    _layout: PageLayout
+    _pages: HostPages
     _puts: dict[object, list[Key]] = attrs.field(factory=dict)
 
     @property
     def value_bytes(self) -> int:
-        return HEADER_BYTES + self._layout.page_bytes
+        return HEADER_BYTES + self._pages.page_bytes
 
     def parts(self, pages: int) -> list[slice]:
         step = max(1, min(PART_PAGES, PART_BYTES // self.value_bytes))
@@ -86,7 +85,7 @@ class Store:
         for slot, page in pages.items():
             value = _buffer(self.value_bytes)
             loan.read(slot, value[HEADER_BYTES:])
-            if is_intact(value[HEADER_BYTES:], page, self._layout):
+            if self._pages.is_intact(value[HEADER_BYTES:], page):
                 key, parent = self._stored([page.key, page.parent])
                 values.seal(value, key, None if page.parent == ROOT_KEY else parent)
                 sealed[slot] = value

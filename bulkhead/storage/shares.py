@@ -1,0 +1,28 @@
+"""What a stored page holds: the KV of one node's ranks, with nothing twice."""
+
+from msgspec.structs import replace
+
+from bulkhead.messages.base import Section
+from bulkhead.messages.config import DeviceConfig
+from bulkhead.messages.layout import PageLayout
+
+
+class Share(Section, frozen=True, kw_only=True):
+    """Some heads of some layers."""
+
+    kv_part: tuple[int, int]
+    layout: PageLayout
+
+
+def node_shares(config: DeviceConfig) -> dict[Share, list[DeviceConfig]]:
+    """In the order of a stored page, each with the ranks that hold it."""
+    shares: dict[Share, list[DeviceConfig]] = {}
+    for rank in config.parallelism.by_node(config.replica)[config.node]:
+        own = replace(config, rank=rank)
+        share = Share(kv_part=own.shard.kv_part(own.model), layout=PageLayout.of(own))
+        shares.setdefault(share, []).append(own)
+    return shares
+
+
+def stored_page_bytes(config: DeviceConfig) -> int:
+    return sum(share.layout.page_bytes for share in node_shares(config))
