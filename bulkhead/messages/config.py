@@ -136,6 +136,8 @@ class SpeculationConfig(Section, frozen=True, kw_only=True):
     """Without one, drafts are copied from earlier in the request's own tokens."""
     active: bool = True
     """The ladder clears this and no more, since the held memory is laid out for the draft."""
+    backoff: bool = True
+    """Give up drafting while it is slower than plain steps."""
 
 
 class Rung(enum.StrEnum):

@@ -74,6 +74,8 @@ class LostStep(msgspec.Struct, frozen=True):
     shape: BatchShape
     requests: list[LostRequest]
     """Empty unless crash dumps are on."""
+    drafted: int = 0
+    """As in the step. Such a request's tokens after `computed + 1` were drafts."""
 
 
 class Interrupted(Message, frozen=True):

@@ -13,19 +13,13 @@ from typing import assert_never
 from msgspec.structs import replace
 
 from bulkhead.actors.scheduler.audit import CacheAudit, running_pages
-from bulkhead.actors.scheduler.planner import Flight, Planner
+from bulkhead.actors.scheduler.flight import describe
+from bulkhead.actors.scheduler.planner import Planner
 from bulkhead.actors.scheduler.request import Phase, Request
 from bulkhead.actors.scheduler.seating import Seating
 from bulkhead.messages.base import Epoch, Outgoing, Role, unpack
 from bulkhead.messages.config import Config
-from bulkhead.messages.faults import (
-    Interrupted,
-    LostRequest,
-    LostStep,
-    NonFiniteSeen,
-    Resumed,
-    Verdict,
-)
+from bulkhead.messages.faults import Interrupted, NonFiniteSeen, Resumed, Verdict
 from bulkhead.messages.inboxes import ToScheduler
 from bulkhead.messages.lifecycle import PeerDown, PeerUp
 from bulkhead.messages.requests import (
@@ -48,7 +42,7 @@ class Scheduler:
     def __init__(self, config: Config) -> None:
         self._config = config
         self.seating = Seating(config)
-        self.planner = Planner(config.limits, self.seating)
+        self.planner = Planner(config, self.seating)
         self._tickets = itertools.count()
         self._requests: dict[RequestId, Request] = {}
         self._serving = False
@@ -64,7 +58,12 @@ class Scheduler:
 
     @property
     def load(self) -> Load:
-        return replace(self.seating.load(), silent_steps=self._silent_steps)
+        return replace(
+            self.seating.load(),
+            silent_steps=self._silent_steps,
+            speculating=self.planner.speculating,
+            replica=self._config.replica,
+        )
 
     @property
     def idle(self) -> bool:
@@ -222,8 +221,8 @@ class Scheduler:
         if commit.retried or commit.failed:
             retried = [request.submit.name for request in commit.retried]
             failed = [request.submit.name for request in commit.failed]
-            seen = NonFiniteSeen(result.number, commit.flight.shape, retried, failed)
-            outgoing.append((Role.SUPERVISOR, seen))
+            shape = commit.flight.shape(each.computed for each in commit.flight.requests)
+            outgoing.append((Role.SUPERVISOR, NonFiniteSeen(result.number, shape, retried, failed)))
         return outgoing + self._report_resumed(now)
 
     def _report_resumed(self, now: float) -> list[Outgoing]:
@@ -245,6 +244,7 @@ class Scheduler:
         seating, page_size = self.seating, self._config.limits.page_size
         if seating.pages.total == 0:
             seating.pages.open(peer.pool_tokens)
+        self.planner.block = peer.block
         # It is introduced only when its predecessor can no longer reach any memory.
         seating.loads.fenced()
         seating.offloads.fenced()
@@ -262,30 +262,15 @@ class Scheduler:
         if peer.role is not Role.EXECUTOR:
             return []
         flights = self.planner.flights
-        in_flight = {request: None for flight in flights for request, _, _ in flight.parts}
+        in_flight = {request: None for flight in flights for request in flight.requests}
         involved = [each.suspect() for each in in_flight if each.phase is not Phase.ENDED]
-        steps = [self._describe(flight) for flight in flights]
+        steps = describe(flights, in_full=bool(self._config.supervisor.crash_dump_folder))
         account = Interrupted(peer.epoch, involved, steps, never_served=not self._serving)
         self._unjudged.add(peer.epoch)
         self._stalled_since[peer.epoch] = self._last_progress if flights else now
         self._serving = False
         self.planner.abandon_flights()
         return [(Role.SUPERVISOR, account)]
-
-    def _describe(self, flight: Flight) -> LostStep:
-        dumped = flight.parts if self._config.supervisor.crash_dump_folder else []
-        requests = [
-            LostRequest(
-                name=request.submit.name,
-                tokens=request.tokens.tolist(),
-                prompt_length=request.prompt_length,
-                computed=start,
-                count=count,
-                sampling=request.submit.sampling,
-            )
-            for request, start, count in dumped
-        ]
-        return LostStep(flight.number, flight.shape, requests)
 
     def _obey(self, verdict: Verdict) -> list[Outgoing]:
         self._unjudged.remove(verdict.dead)

@@ -132,6 +132,7 @@ class Loads:
     def commit(self, loan: Loan, bad_pages: set[int]) -> bool:
         """Returns whether its pages arrived intact."""
         request = loan.request
+        request.computed = loan.indices.stop * self._page_size
         bad = next((at for at in loan.indices if request.lease.pages[at] in bad_pages), None)
         if bad is None:
             self.loaded_pages += len(loan.indices)

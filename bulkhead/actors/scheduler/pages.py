@@ -51,6 +51,11 @@ class Pages:
         return len(self._idle)
 
     @property
+    def available(self) -> int:
+        """Free, or cached and not being copied."""
+        return len(self._free) + len(self._idle) - self._idle_lent()
+
+    @property
     def returning(self) -> bool:
         """More pages can be had as soon as copies end."""
         return bool(self._overdue) or self._idle_lent() > 0
@@ -186,8 +191,8 @@ class Pages:
             self.discard(node)
 
     def _can_supply(self, count: int) -> bool:
-        unheld = len(self._free) + len(self._idle)
-        return count <= unheld - len(self.lent) or count <= unheld - self._idle_lent()
+        at_least = len(self._free) + len(self._idle) - len(self.lent)
+        return count <= at_least or count <= self.available
 
     def _idle_lent(self) -> int:
         return sum(node in self._idle and node.page == page for page, node in self.lent.items())

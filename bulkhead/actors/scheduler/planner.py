@@ -1,134 +1,114 @@
-"""Steps: what the next one holds, and what a finished one means.
+"""What the next step holds.
 
 A request owes some tokens and a step pays part of the debt. That one rule is prefill, chunking, a
-prefix hit and decode. Planning needs only counts, so it runs ahead of the results.
+prefix hit and decode. Planning needs only counts, so it runs ahead of the results, as if every
+draft in flight were accepted. Only in a pipeline must a decode wait for its last token, which the
+first stage has no other way to learn.
 """
 
 from collections import deque
 
-import attrs
-
-from bulkhead.actors.scheduler.loads import Loan
+from bulkhead.actors.scheduler.flight import Flight
+from bulkhead.actors.scheduler.governor import Governor
 from bulkhead.actors.scheduler.queue import STARVATION_S
-from bulkhead.actors.scheduler.request import Phase, Request
+from bulkhead.actors.scheduler.request import Request
+from bulkhead.actors.scheduler.results import Commit
 from bulkhead.actors.scheduler.seating import Seating
-from bulkhead.messages.base import pack, unpack
-from bulkhead.messages.config import Limits
-from bulkhead.messages.faults import BatchShape
-from bulkhead.messages.requests import Output, Scores
-from bulkhead.messages.steps import DRAWN, NOT_FINITE, Step, StepFinished
-from bulkhead.messages.tiers import Occasion
+from bulkhead.messages.base import pack
+from bulkhead.messages.config import Config
+from bulkhead.messages.layout import long_steps
+from bulkhead.messages.steps import Step, StepFinished
 
 LOAD_BUDGETS = 4
 """Once a step loads this many times its prompt tokens, it takes no more: its decodes wait too."""
 
-
-@attrs.define
-class Flight:
-    """A step that has been sent and not yet reported."""
-
-    number: int
-    parts: list[tuple[Request, int, int]]
-    """Each request, with where it starts and how many tokens it computes."""
-    tokens: int
-    loans: list[Loan]
-    displaced_pages: list[int] = attrs.field(factory=list)
-    """No lease has them any more, but this step may read them."""
-
-    @property
-    def shape(self) -> BatchShape:
-        counts = [count for _, _, count in self.parts]
-        longest = max(start + count for _, start, count in self.parts)
-        return BatchShape(len(counts), counts.count(1), self.tokens, longest)
-
-
-@attrs.frozen
-class Commit:
-    flight: Flight
-    outputs: list[Output]
-    retried: list[Request]
-    failed: list[Request]
-    """These two had logits that were not finite."""
+LEAST_CHUNK_TOKENS = 128
+"""A pipeline cuts prompts no finer, since each step has a cost of its own."""
 
 
 class Planner:
-    def __init__(self, limits: Limits, seating: Seating) -> None:
-        self._limits, self._seating = limits, seating
+    def __init__(self, config: Config, seating: Seating) -> None:
+        self._limits, self._seating = config.limits, seating
+        self._pipelined, self._long_steps = config.parallelism.stages > 1, long_steps(config)
+        self._governor = Governor(backoff=bool(config.speculation and config.speculation.backoff))
+        self.block = 1
+        """The longest that the present executor takes."""
         self.flights: deque[Flight] = deque()
         self._steps = 0
 
     @property
     def full(self) -> bool:
-        """Two long steps hide the scheduler's round trip. A third would only delay newcomers."""
+        """`long_steps` hide the scheduler's round trip. More would only delay newcomers."""
         flights, limits = self.flights, self._limits
         if len(flights) >= limits.steps_in_flight:
             return True
-        return (
-            len(flights) >= 2 and sum(flight.tokens for flight in flights) >= limits.prefill_tokens
-        )
+        tokens = sum(flight.tokens for flight in flights)
+        return len(flights) >= self._long_steps and tokens >= limits.prefill_tokens
+
+    @property
+    def speculating(self) -> bool:
+        return self._blocks_fit(len(self._seating.seated)) and self._governor.drafting
 
     def plan(self, *, prefill: bool) -> Step | None:
-        budget_tokens = self._limits.prefill_tokens if prefill else 0
-        ranked, long_ago = self._seating.ranked(), self._seating.now - STARVATION_S
+        seating, limits = self._seating, self._limits
+        ranked, long_ago = seating.ranked(), seating.now - STARVATION_S
+        most_decodes, budget_tokens = limits.rows, limits.prefill_tokens
+        if self._pipelined:
+            ranked, most_decodes, budget_tokens = self._micro_batch(ranked)
+        load_budget_tokens = LOAD_BUDGETS * limits.prefill_tokens
+        if not prefill:
+            budget_tokens = load_budget_tokens = 0
         # Higher priorities may use the whole budget for a while, but not for ever.
         outranked = (e for e in ranked if e.planned_at < long_ago and e.rank < ranked[0].rank)
         starved = next((each for each in outranked if each.can_run and each.owed > 1), None)
         set_aside = min(starved.owed, (budget_tokens + 1) // 2) if starved else 0
         budget_tokens -= set_aside
-        load_budget_tokens = LOAD_BUDGETS * self._limits.prefill_tokens if prefill else 0
-        decodes, prefills = [], []
+        decodes: list[Request] = []
+        prefills: dict[Request, int] = {}
+        short_of_pages = False
         for request in ranked:
             if request is starved:
                 budget_tokens += set_aside
             owed = request.owed if request.can_run else 0
-            take = 1 if owed == 1 else min(owed, budget_tokens)
-            if request.loadable and load_budget_tokens <= 0:
+            take = int(len(decodes) < most_decodes) if owed == 1 else min(owed, budget_tokens)
+            if take == 0 or (request.loadable and load_budget_tokens <= 0):
                 continue
-            if take == 0 or not self._seating.find_pages(request, take):
+            if not seating.find_pages(request, take, may_preempt=not self._drafts_in_flight):
+                short_of_pages = True
                 continue
             load_budget_tokens -= request.loadable
             if take == 1:
-                decodes.append((request, 1))
+                decodes.append(request)
             else:
-                prefills.append((request, take))
+                prefills[request] = take
                 budget_tokens -= take
-        return self._dispatch(decodes + prefills) if decodes or prefills else None
+        if not decodes and not prefills:
+            return None
+        blocks = {} if short_of_pages else self._blocks(decodes, timed=not prefills)
+        return self._dispatch(blocks, [each for each in decodes if each not in blocks], prefills)
 
     def plan_alone(self, request: Request) -> Step | None:
+        """With no load and no draft, or a fault of the tiers or the drafter would convict it."""
         assert not self.flights
         seating = self._seating
         if seating.pages.lent:
             return None
         seating.insist_on(request)
-        seating.loads.forget(request)  # or a fault of the tiers would convict it
+        seating.loads.forget(request)
         take = min(request.owed, self._limits.prefill_tokens)
-        ready = request.can_run and seating.find_pages(request, take)
-        return self._dispatch([(request, take)]) if ready else None
+        if not request.can_run or not seating.find_pages(request, take, may_preempt=True):
+            return None
+        if take == 1:
+            return self._dispatch({}, [request], {})
+        return self._dispatch({}, [], {request: take})
 
     def commit(self, result: StepFinished) -> Commit:
         flight = self.flights.popleft()
         assert flight.number == result.number, "steps finish in the order they were sent"
-        self._seating.pages.release_displaced(flight.displaced_pages)
-        self._commit_loads(flight, result)
-        commit = Commit(flight, [], [], [])
-        scored = {(each.index, each.position): each.scores for each in result.scored}
-        results = zip(flight.parts, unpack(result.tokens), strict=True)
-        for index, ((request, start, count), token) in enumerate(results):
-            request.computed = start + count
-            if request.phase is not Phase.RUNNING and request.phase is not Phase.YIELDING:
-                pass
-            elif token == NOT_FINITE:
-                self._taint(request, commit)
-            elif index in result.grammar_failures:
-                error = result.grammar_failures[index]
-                commit.outputs.append(request.grammar_failure(error, "stuck"))
-                request.phase = Phase.ENDED
-            else:
-                if request.score_from and (scores := scored.get((index, request.score_from))):
-                    request.keep_prompt_scores(scores)
-                self._progress(request, token, scored.get((index, DRAWN)), commit)
-            if request.phase is not Phase.RUNNING:
-                self._seating.settle(request)
+        commit = Commit(self._seating, flight, self.flights[-1] if self.flights else None)
+        commit.apply(result)
+        if self.block > 1:
+            self._inform_governor(commit, result)
         return commit
 
     def abandon_flights(self) -> None:
@@ -138,6 +118,7 @@ class Planner:
             flight = self.flights.pop()
             pages.release_displaced(flight.displaced_pages)
             self._seating.loads.abandon(flight.loans)
+        self._governor.abandon_rounds()
         for request in reversed(list(self._seating.seated)):
             request.planned = request.computed
             if pages.windows:
@@ -145,73 +126,85 @@ class Planner:
             request.lose_row()
             self._seating.settle(request)
 
-    def _dispatch(self, batch: list[tuple[Request, int]]) -> Step:
-        loans, load = self._seating.loads.dispatch([request for request, _ in batch])
-        admissions, page_edits, window_edits, parts = [], [], [], []
-        for request, count in batch:
+    @property
+    def _drafts_in_flight(self) -> bool:
+        return self.block > 1 and any(flight.drafted for flight in self.flights)
+
+    def _micro_batch(self, ranked: list[Request]) -> tuple[list[Request], int, int]:
+        """Those whose tokens are known, and how many decodes and prompt tokens one step takes.
+
+        The slowest step sets the pace of every stage, so each gets an equal share of both.
+        """
+        limits, steps = self._limits, self._long_steps
+        ready = [each for each in ranked if each.planned < len(each.tokens) and each.can_run]
+        debts = [each.owed for each in ready]
+        waiting = debts.count(1)
+        decodes = waiting + sum(flight.decodes for flight in self.flights)
+        vacant = max(1, steps - len(self.flights))
+        most_decodes = min(-(-decodes // steps), -(-waiting // vacant))
+        prompts = sum(debts) - waiting + sum(flight.prompt_tokens for flight in self.flights)
+        chunk = limits.pages_for(max(-(-prompts // steps), LEAST_CHUNK_TOKENS)) * limits.page_size
+        return ready, most_decodes, min(chunk, limits.prefill_tokens)
+
+    def _blocks_fit(self, decodes: int) -> bool:
+        return self.block > 1 and decodes * self.block <= self._limits.decode_tokens
+
+    def _blocks(self, decodes: list[Request], *, timed: bool) -> dict[Request, int]:
+        """Those that draft, with their counts. Every plain need has been met by now."""
+        rows = len(decodes)
+        if not rows or not self._blocks_fit(rows) or not self._governor.allows(rows, timed=timed):
+            return {}
+        find = self._seating.find_block
+        counts = {each: find(each, self.block) for each in decodes if each.can_draft}
+        return {request: count for request, count in counts.items() if count > 1}
+
+    def _inform_governor(self, commit: Commit, result: StepFinished) -> None:
+        governor, flight = self._governor, commit.flight
+        if flight.drafted:
+            accepted = (len(result.tokens) // 4 - len(flight.counts)) / flight.drafted
+            timed = flight.uniform and flight.counts[0] == self.block
+            governor.end_round(flight.decodes, accepted, result.busy_s, timed=timed)
+        else:
+            governor.end_plain(flight.decodes, result.busy_s, timed=flight.uniform)
+        if any(output.position == 0 for output in commit.outputs):
+            governor.welcome()
+
+    def _dispatch(
+        self, blocks: dict[Request, int], singles: list[Request], prefills: dict[Request, int]
+    ) -> Step:
+        requests = [*blocks, *singles, *prefills]
+        counts = [*blocks.values(), *[1] * len(singles), *prefills.values()]
+        loans, load = self._seating.loads.dispatch(requests)
+        admissions, page_edits, window_edits, inputs = [], [], [], []
+        for request, count in zip(requests, counts, strict=True):
             pages, window_pages = request.lease.pages, request.lease.window_pages
             if request.pages_sent is None:
                 admissions.append(request.admission())
+                request.admitted = len(request.tokens)
             else:
                 for index in range(request.pages_sent, len(pages)):
                     page_edits += [request.row, index, pages[index]]
                 for index in range(request.window_pages_sent, len(window_pages)):
                     window_edits += [request.row, index, window_pages[index]]
+                if self._pipelined and request.planned >= request.admitted:
+                    inputs += [request.row, request.tokens[-1]]
             request.pages_sent, request.window_pages_sent = len(pages), len(window_pages)
-            parts.append((request, request.planned, count))
             request.planned += count
             request.planned_at = self._seating.now
         self._steps += 1
-        self.flights.append(Flight(self._steps, parts, sum(count for _, count in batch), loans))
-        rows, counts = pack([each.row for each, _ in batch]), pack([count for _, count in batch])
+        drafted, decodes = len(blocks), len(blocks) + len(singles)
+        if drafted:
+            self._governor.begin_round()
+        flight = Flight(self._steps, requests, counts, drafted, decodes, sum(counts), loans)
+        self.flights.append(flight)
         return Step(
-            self._steps, admissions, pack(page_edits), rows, counts, load, pack(window_edits)
+            number=self._steps,
+            admissions=admissions,
+            page_edits=pack(page_edits),
+            rows=pack([each.row for each in requests]),
+            counts=pack(counts),
+            load=load,
+            window_edits=pack(window_edits),
+            drafted=drafted,
+            inputs=pack(inputs),
         )
-
-    def _commit_loads(self, flight: Flight, result: StepFinished) -> None:
-        loads = self._seating.loads
-        loads.load_s += result.load_s
-        for loan in flight.loans:
-            intact = loads.commit(loan, set(unpack(result.bad_pages)))
-            if not intact and loan.request.phase is not Phase.ENDED:
-                loan.request.phase = Phase.TAINTED
-
-    def _progress(
-        self, request: Request, token: int, scores: Scores | None, commit: Commit
-    ) -> None:
-        seating, pages, lease = self._seating, self._seating.pages, request.lease
-        published = len(lease.nodes)
-        if displaced := pages.publish(lease, request.tokens, request.computed):
-            request.pages_sent = min(request.pages_sent or 0, *displaced)
-            if self.flights:
-                self.flights[-1].displaced_pages += displaced.values()
-            else:
-                pages.release_displaced(displaced.values())
-        if nodes := lease.nodes[published:]:
-            seating.offloads.note(Occasion.COMPUTED, nodes)
-            seating.offloads.note(Occasion.REUSED, (each for each in nodes if each.holders > 1))
-        if pages.windows:
-            pages.windows.slide(lease, request.computed)
-        if request.computed == len(request.tokens):
-            if request.tainted_at == request.computed:  # so the fault lay in its KV, not in it
-                seating.loads.discredit(request)
-            commit.outputs.append(output := request.accept(token, scores))
-            if output.finish is not None:
-                request.phase = Phase.ENDED
-        else:
-            request.furthest_chunk = max(request.furthest_chunk, request.computed)
-
-    def _taint(self, request: Request, commit: Commit) -> None:
-        """Any of its pages may be the cause, so none of them stays cached."""
-        if request.lease.nodes:
-            self._seating.pages.discard(request.lease.nodes[0])
-        if request.tainted_at == len(request.tokens):
-            request.phase = Phase.ENDED
-            commit.failed.append(request)
-            commit.outputs.append(
-                request.failure("the model's logits were not finite, even from recomputed KV")
-            )
-        else:
-            request.phase, request.tainted_at = Phase.TAINTED, len(request.tokens)
-            request.shuns_tiers = True
-            commit.retried.append(request)

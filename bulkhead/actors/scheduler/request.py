@@ -50,10 +50,12 @@ class Request:
     pages_sent: int | None = None
     """How much of the page table the executor has right. None until it has the row at all."""
     window_pages_sent: int = 0
+    admitted: int = 0
+    """How many tokens the executor was given with the row."""
     computed: int = 0
     """Tokens whose KV an executor has reported."""
     planned: int = 0
-    """The same once the steps in flight have."""
+    """The same once the steps in flight have, if all their drafts are accepted."""
     loadable: int = 0
     """Tokens after those, which its first step will bring from the host tier."""
     shuns_tiers: bool = False
@@ -107,6 +109,11 @@ class Request:
         return self.phase is Phase.RUNNING and (self.compiled or not self.submit.sampling.grammar)
 
     @property
+    def can_draft(self) -> bool:
+        """Its next input is a token that this executor drew."""
+        return self.pages_sent is not None and self.planned >= self.admitted
+
+    @property
     def reached(self) -> int:
         """A milestone: tokens first, and then chunks of prefill.
 
@@ -127,7 +134,7 @@ class Request:
         if self.planned < len(self.tokens):
             lost = _milestone(len(self.tokens), self.planned)
         else:
-            lost = _milestone(self.planned + 1, 0)
+            lost = _milestone(min(self.planned + 1, self.final_length), 0)
         self.goal = max(self.goal, lost, self.reached + 1)
         submit = self.submit
         return Involved(submit.id, submit.name, submit.fingerprint, self.reached, self.goal)
@@ -155,23 +162,32 @@ class Request:
             window_pages=pack(self.lease.window_pages),
         )
 
-    def keep_prompt_scores(self, scores: Scores) -> None:
-        self.prompt_scores.append(scores)
-        self.score_from = self.computed + 1 if self.computed + 1 < self.prompt_length else None
+    def keep_prompt_scores(self, scores: Scores | None) -> None:
+        if scores is not None:
+            self.prompt_scores.append(scores)
+            self.score_from = self.computed + 1 if self.computed + 1 < self.prompt_length else None
 
-    def accept(self, token: int, scores: Scores | None) -> Output:
+    def accept(self, run: list[int], scores: Scores | None, drafted: int) -> Output:
+        """As much of the run as comes before its end."""
         if self.final_length == self.prompt_length:
             return self._output([], Finish("length"))
-        self.tokens.append(token)
-        self.furthest_chunk = 0
-        if len(self.tokens) == self.favoured_until:
-            self.rank = self.submit.priority
-        finish = None
-        if token in self.submit.sampling.stop_token_ids:
-            finish = Finish("stop", matched=token)
-        elif len(self.tokens) >= self.final_length:
-            finish = Finish("length")
-        return self._output([token], finish, scores)
+        tokens, sampling, finish = self.tokens, self.submit.sampling, None
+        before = len(tokens)
+        for token in run:
+            tokens.append(token)
+            if len(tokens) == self.favoured_until:
+                self.rank = self.submit.priority
+            if token in sampling.stop_token_ids:
+                finish = Finish("stop", matched=token)
+                break
+            if len(tokens) >= self.final_length:
+                finish = Finish("length")
+                break
+        self.furthest_chunk, given = 0, len(tokens) - before
+        if scores and sampling.scoring:
+            size = given * sampling.scoring.width * 4
+            scores = Scores(scores.token_ids[:size], scores.logprobs[:size])
+        return self._output(run[:given], finish, scores, drafted)
 
     def failure(self, error: str, reason: Literal["error", "expired", "stuck"] = "error") -> Output:
         return self._output([], Finish(reason, error=error))
@@ -180,7 +196,11 @@ class Request:
         return self.failure(f"the grammar cannot be enforced: {error}", reason)
 
     def _output(
-        self, tokens: list[int], finish: Finish | None, scores: Scores | None = None
+        self,
+        tokens: list[int],
+        finish: Finish | None,
+        scores: Scores | None = None,
+        drafted: int = 0,
     ) -> Output:
         submit, position = self.submit, len(self.tokens) - len(tokens) - self.prompt_length
         output = Output(
@@ -188,6 +208,7 @@ class Request:
             scores=scores,
             host_tokens=self.host_tokens,
             storage_tokens=self.storage_tokens,
+            drafted=drafted,
         )
         if finish is None and position > len(submit.output) // 4:
             return output

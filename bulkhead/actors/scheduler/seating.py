@@ -103,23 +103,46 @@ class Seating:
             while not self._seat(request, prefix, spare=len(self.seated)):
                 if self._free_rows and self.pages.returning:
                     return
+                if self._free_rows and self._take_back_draft_pages():
+                    continue
                 if not self._make_room(candidates[place:]):
                     self._blocked_rank = request.rank if self.seated and not awaiting else None
                     return
                 prefix = self._match(request)
             prefilling.append(request)
 
-    def find_pages(self, request: Request, count: int) -> bool:
+    def find_pages(self, request: Request, count: int, *, may_preempt: bool) -> bool:
         """For its next `count` tokens. Preempts the last in rank if need be, even this request."""
         pages, start = self.pages, request.planned + request.loadable
         needed = self._limits.pages_for(start + count)
         while not pages.grow(request.lease, needed):
             if pages.returning or any(other.phase is not Phase.RUNNING for other in self.seated):
                 return False  # pages are on their way back
+            if not may_preempt:
+                return False
+            if self._take_back_draft_pages():
+                continue
             self._preempt(victim := self.ranked()[-1])
             if victim is request:
                 return False
         return pages.windows is None or pages.windows.grow(request.lease, start, needed)
+
+    def find_block(self, request: Request, block: int) -> int:
+        """How much of a block it can compute, given that it has the pages for one token.
+
+        Drafts leave a page for each running request. They evict only to make room for tokens that
+        the request may yet give, as plain steps would.
+        """
+        limits, pages, lease, start = self._limits, self.pages, request.lease, request.planned
+        end = min(start + block, limits.context_tokens)
+        needed, held = limits.pages_for(end), len(lease.pages)
+        if needed > held:
+            of_use = max(limits.pages_for(request.final_length - 1), held + pages.free)
+            needed = max(held, min(needed, of_use, held + pages.available - len(self.seated)))
+            pages.grow(lease, needed)
+        if pages.windows and not pages.windows.grow(lease, start, needed):
+            needed = len(lease.window_pages)
+        return min(end, needed * limits.page_size) - start
 
     def insist_on(self, request: Request) -> None:
         """Gives it a row and pages at the cost of any others. No step or copy may be in flight."""
@@ -182,6 +205,17 @@ class Seating:
             if victim.phase is Phase.WAITING:
                 return True
         return False
+
+    def _take_back_draft_pages(self) -> bool:
+        """Whether any were held for drafts that have been rejected."""
+        free, pages_for = self.pages.free, self._limits.pages_for
+        for request in self.seated:
+            keep = pages_for(max(request.planned + 1, len(request.tokens)))
+            if request.pages_sent is not None and keep < len(request.lease.pages):
+                request.pages_sent = min(request.pages_sent, keep)
+                request.window_pages_sent = min(request.window_pages_sent, keep)
+            self.pages.release(request.lease, keep)
+        return self.pages.free > free
 
     def _match(self, request: Request) -> list[Node]:
         return request.cached_prefix(self.pages)

@@ -1,0 +1,103 @@
+"""What a finished step means for its requests and their pages."""
+
+import attrs
+
+from bulkhead.actors.scheduler.flight import Flight
+from bulkhead.actors.scheduler.request import Phase, Request
+from bulkhead.actors.scheduler.seating import Seating
+from bulkhead.messages.base import unpack
+from bulkhead.messages.requests import Output, Scores
+from bulkhead.messages.steps import DRAWN, NOT_FINITE, StepFinished
+from bulkhead.messages.tiers import Occasion
+
+
+@attrs.define
+class Commit:
+    _seating: Seating
+    flight: Flight
+    _newest: Flight | None
+    """The last of the steps that are still in flight."""
+    outputs: list[Output] = attrs.field(factory=list)
+    retried: list[Request] = attrs.field(factory=list)
+    failed: list[Request] = attrs.field(factory=list)
+    """These two had logits that were not finite."""
+
+    def apply(self, result: StepFinished) -> None:
+        flight, seating = self.flight, self._seating
+        seating.pages.release_displaced(flight.displaced_pages)
+        self._note_loads(result)
+        scored = {(each.index, each.position): each.scores for each in result.scored}
+        parts = zip(flight.requests, flight.counts, result.by_row(), strict=True)
+        for index, (request, count, run) in enumerate(parts):
+            drafted = count - 1 if index < flight.drafted else 0
+            start, rejected = request.computed, drafted + 1 - len(run)
+            request.computed += count - rejected
+            request.planned -= rejected
+            if request.phase is not Phase.RUNNING and request.phase is not Phase.YIELDING:
+                pass
+            elif index in result.grammar_failures and NOT_FINITE not in run:
+                error = result.grammar_failures[index]
+                self.outputs.append(request.grammar_failure(error, "stuck"))
+                request.phase = Phase.ENDED
+            elif run[0] == NOT_FINITE or index in result.grammar_failures:
+                self._taint(request)
+            elif start + count < len(request.tokens):
+                request.keep_prompt_scores(scored.get((index, request.score_from or 0)))
+                request.furthest_chunk = max(request.furthest_chunk, request.computed)
+                self._publish(request)
+            else:
+                request.keep_prompt_scores(scored.get((index, request.score_from or 0)))
+                self._give(request, run, scored.get((index, DRAWN)), drafted)
+            if request.phase is not Phase.RUNNING:
+                seating.settle(request)
+
+    def _note_loads(self, result: StepFinished) -> None:
+        loads = self._seating.loads
+        loads.load_s += result.load_s
+        for loan in self.flight.loans:
+            intact = loads.commit(loan, set(unpack(result.bad_pages)))
+            if not intact and loan.request.phase is not Phase.ENDED:
+                loan.request.phase = Phase.TAINTED
+
+    def _give(self, request: Request, run: list[int], scores: Scores | None, drafted: int) -> None:
+        if request.tainted_at == len(request.tokens):  # so the fault lay in its KV, not in it
+            self._seating.loads.discredit(request)
+        finite = run[: run.index(NOT_FINITE)] if NOT_FINITE in run else run
+        self.outputs.append(output := request.accept(finite, scores, drafted))
+        if output.finish is not None:
+            request.phase = Phase.ENDED
+        if finite is run:
+            self._publish(request)
+        elif output.finish is None:
+            self._taint(request)
+
+    def _publish(self, request: Request) -> None:
+        seating, pages, lease = self._seating, self._seating.pages, request.lease
+        published = len(lease.nodes)
+        end = min(request.computed, len(request.tokens))  # a run may have been cut
+        if displaced := pages.publish(lease, request.tokens, end):
+            request.pages_sent = min(request.pages_sent or 0, *displaced)
+            if self._newest:
+                self._newest.displaced_pages += displaced.values()
+            else:
+                pages.release_displaced(displaced.values())
+        if nodes := lease.nodes[published:]:
+            seating.offloads.note(Occasion.COMPUTED, nodes)
+            seating.offloads.note(Occasion.REUSED, (each for each in nodes if each.holders > 1))
+        if pages.windows:
+            pages.windows.slide(lease, end)
+
+    def _taint(self, request: Request) -> None:
+        """Any of its pages may be the cause, so none of them stays cached."""
+        if request.lease.nodes:
+            self._seating.pages.discard(request.lease.nodes[0])
+        if request.tainted_at == len(request.tokens):
+            request.phase = Phase.ENDED
+            self.failed.append(request)
+            self.outputs.append(
+                request.failure("the model's logits were not finite, even from recomputed KV")
+            )
+        else:
+            request.phase, request.tainted_at = Phase.TAINTED, len(request.tokens)
+            request.shuns_tiers = True
+            self.retried.append(request)
