@@ -38,7 +38,7 @@ class ScriptedChild(Peer):
 
 @attrs.define
 class ScriptedHost:
-    """The world around the supervisor. It calls `spawn`, `kill` and `wait`; tests do not."""
+    """The world around the supervisor. It calls the methods of `Host`; tests do not."""
 
     operator: Peer
     """Sends what `bulkhead restart` and `bulkhead stop` would."""
@@ -82,6 +82,9 @@ class ScriptedHost:
 
     async def wait(self, epoch: Epoch) -> int:
         return await self._children[epoch].wait()
+
+    def release(self, replica: int | None = None) -> None:
+        """Scripted children make no memory."""
 
 
 @asynccontextmanager

@@ -1,3 +1,4 @@
+import itertools
 import os
 import socket
 import subprocess
@@ -5,12 +6,14 @@ from contextlib import closing
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from bulkhead.actors.supervisor.effects import Spawn
 from bulkhead.actors.supervisor.processes import STORAGE_EXIT_WAIT_S, Processes
 from bulkhead.messages.base import Role
 from bulkhead.messages.config import Rung
 from bulkhead.messages.lifecycle import Launch
+from bulkhead.messages.parallelism import Parallelism
 from bulkhead.testing import make_config
 from tests.supervisor.rig import MEMORY
 
@@ -30,9 +33,11 @@ def children(monkeypatch):
             assert launch.descriptors == pass_fds
             self.module = command[3]
             self.files = [os.readlink(f"/proc/self/fd/{each}") for each in pass_fds]
+            self.inodes = [os.fstat(each).st_ino for each in pass_fds]
             started.append(self)
             if launch.memory is None:
                 made = [os.memfd_create(name) for name in NAMES]
+                self.made = [os.fstat(each).st_ino for each in made]
                 with socket.socket(fileno=os.dup(pass_fds[0])) as supervisor:
                     socket.send_fds(supervisor, [b"."], made)
                 for each in made:
@@ -64,3 +69,24 @@ def test_each_gets_the_descriptors_that_it_needs(role, tiers, names, children, t
         processes.spawn(Spawn(role, 2, given, MEMORY))
     assert children[-1].files == [f"/memfd:{name} (deleted)" for name in names]
     assert (children[-1].waited_s == STORAGE_EXIT_WAIT_S) == (role is Role.STORAGE)
+
+
+def test_memory_is_held_for_each_rank_and_released_by_replica(children, tmp_path):
+    config = make_config(tiers={}, supervisor={"state_dir": str(tmp_path)})
+    config = replace(config, parallelism=Parallelism(tp_size=2, replicas=2))
+    epochs = itertools.count(1)
+
+    def spawn(role, replica, rank, memory=MEMORY):
+        own = replace(config, replica=replica, rank=rank)
+        processes.spawn(Spawn(role, next(epochs), own, memory))
+        return children[-1]
+
+    with closing(Processes(str(tmp_path), None)) as processes:
+        owners = list(itertools.product([0, 1], [0, 1]))
+        made = {owner: spawn(Role.STANDBY, *owner, None).made for owner in owners}
+        assert {owner: spawn(Role.STANDBY, *owner).inodes for owner in owners} == made
+        assert spawn(Role.STORAGE, 1, 0).inodes == [made[1, 0][2], made[1, 1][2]]
+        processes.release(1)
+        assert spawn(Role.STANDBY, 0, 1).inodes == made[0, 1]
+        with pytest.raises(OSError, match="no memory is held for rank 1"):
+            spawn(Role.STANDBY, 1, 1)

@@ -14,17 +14,14 @@ from msgspec.structs import replace
 from bulkhead.actors.mailbox import Port
 from bulkhead.actors.supervisor import records
 from bulkhead.actors.supervisor.core import Supervisor
-from bulkhead.actors.supervisor.crew import State
-from bulkhead.actors.supervisor.effects import Dump, Effect, Exit, Kill, Send, Spawn, Store
-from bulkhead.actors.supervisor.liveness import Liveness
+from bulkhead.actors.supervisor.effects import Dump, Effect, Exit, Forget, Kill, Send, Spawn, Store
+from bulkhead.actors.supervisor.keeper import TICK_S, Keeper
 from bulkhead.actors.supervisor.processes import Host, Processes, listen, private_directory
 from bulkhead.messages.base import OPERATOR_EPOCH, SUPERVISOR_EPOCH, Epoch
 from bulkhead.messages.config import Config, StartError
-from bulkhead.messages.faults import Faulted, FaultKind
 from bulkhead.messages.inboxes import ToSupervisor
 from bulkhead.messages.lifecycle import Stop
-
-TICK_S = 0.25
+from bulkhead.messages.nodes import Exited, Report, Said, Started
 
 
 class Shell:
@@ -32,7 +29,7 @@ class Shell:
         now = trio.current_time()
         self._config, self._port, self._host = config, port, host
         self._core = Supervisor(config, os.getpid(), time.time() - now, now)
-        self._liveness: dict[Epoch, Liveness] = {}
+        self._news = trio.Event()
         self._to_write, self._writes = trio.open_memory_channel[Callable[[], None]](math.inf)
         self._outcome = Exit()
 
@@ -40,31 +37,42 @@ class Shell:
         async with trio.open_nursery() as outer, self._to_write:
             outer.start_soon(self._write_records)
             async with trio.open_nursery() as self._nursery:
-                self._nursery.start_soon(self._tick)
+                self._keeper = Keeper(self._host, self._port, self._hear, self._nursery)
                 while True:
-                    for sender, message in await self._port.receive():
-                        if liveness := self._liveness.get(sender):
-                            liveness.heard()
-                        self._core.receive(sender, message, trio.current_time())
-                    self._advance()
+                    self._news = trio.Event()
+                    for effect in self._core.advance(trio.current_time()):
+                        self._carry_out(effect)
+                    with trio.move_on_after(TICK_S):
+                        await self._news.wait()
         return self._outcome
 
     def stop(self) -> None:
-        self._core.receive(OPERATOR_EPOCH, Stop(), trio.current_time())
+        self._hear(Said(OPERATOR_EPOCH, Stop()))
 
-    def _advance(self) -> None:
-        for effect in self._core.advance(trio.current_time()):
-            self._carry_out(effect)
+    def _hear(self, event: Report) -> None:
+        now = trio.current_time()
+        match event:
+            case Said(epoch, message):
+                self._core.receive(epoch, message, now)
+            case Started(epoch, pid):
+                self._core.started(epoch, pid)
+            case Exited(epoch, status):
+                self._core.exited(epoch, status, now)
+            case _:
+                assert_never(event)
+        self._news.set()
 
     def _carry_out(self, effect: Effect) -> None:
         match effect:
             case Send(to, message):
-                if to in self._core.crew.children:
+                if self._core.crew.has(to):
                     self._port.send(to, message)
             case Spawn():
-                self._spawn(effect)
+                self._keeper.spawn(effect)
             case Kill(epoch, after_s):
                 self._nursery.start_soon(self._kill, epoch, after_s)
+            case Forget(replica):
+                self._host.release(replica)
             case Store(incident):
                 state_dir = self._config.supervisor.state_dir
                 self._to_write.send_nowait(partial(records.store_incident, state_dir, incident))
@@ -78,38 +86,7 @@ class Shell:
 
     async def _kill(self, epoch: Epoch, after_s: float) -> None:
         await trio.sleep(after_s)
-        if epoch in self._core.crew.children:
-            self._host.kill(epoch)
-
-    def _spawn(self, order: Spawn) -> None:
-        epoch = order.epoch
-        try:
-            pid = self._core.crew.children[epoch].pid = self._host.spawn(order)
-        except OSError as error:  # out of processes, memory or descriptors, perhaps not for long
-            now = trio.current_time()
-            self._core.receive(epoch, Faulted(FaultKind.CRASH, f"cannot be started: {error}"), now)
-            self._core.exited(epoch, 1, now)
-            return
-        if pid is not None:
-            self._liveness[epoch] = Liveness(pid, self._config.supervisor.watchdog_timeout_s)
-        self._nursery.start_soon(self._reap, epoch)
-
-    async def _reap(self, epoch: Epoch) -> None:
-        status = await self._host.wait(epoch)
-        self._liveness.pop(epoch, None)
-        self._core.exited(epoch, status, trio.current_time())
-        self._port.forget(epoch, unlink=True)
-        self._advance()
-
-    async def _tick(self) -> None:
-        while True:
-            now = trio.current_time()
-            for epoch, liveness in self._liveness.items():
-                starting = self._core.crew.children[epoch].state is State.STARTING
-                if fault := liveness.check(now, starting=starting):
-                    self._core.receive(epoch, fault, now)
-            self._advance()
-            await trio.sleep(TICK_S)
+        self._keeper.kill(epoch)
 
     async def _write_records(self) -> None:
         """In order, and off the loop: a slow disk must not slow a takeover."""

@@ -1,4 +1,4 @@
-"""Child processes, and the descriptors that the supervisor holds for them."""
+"""Child processes, and what they inherit."""
 
 import os
 import signal
@@ -15,6 +15,7 @@ import trio
 
 from bulkhead.actors.executor.environment import executor_environment
 from bulkhead.actors.supervisor.effects import Spawn
+from bulkhead.actors.supervisor.holdings import HOST_TIER, Holdings
 from bulkhead.messages.base import Epoch, Role
 from bulkhead.messages.config import GatewayConfig, StartError
 from bulkhead.messages.lifecycle import Launch
@@ -27,8 +28,6 @@ MODULES = {
     Role.CACHE_CONTROLLER: "bulkhead.actors.cache_controller",
     Role.STORAGE: "bulkhead.actors.storage",
 }
-HOST_TIER = 2
-"""Its place among the held descriptors, after the weights and the pool. It may be absent."""
 EXIT_WAIT_S = 10.0
 STORAGE_EXIT_WAIT_S = 1.0
 """A disk can hold it for good, and it has nothing that the next server needs."""
@@ -48,29 +47,34 @@ class Host(Protocol):
     async def wait(self, epoch: Epoch) -> int:
         """The exit status, once the process and its memory are gone."""
 
+    def release(self, replica: int | None = None) -> None:
+        """Lets go of the memory that is held for that replica, or for all."""
+
 
 class Processes:
     def __init__(self, directory: str, listener: socket.socket | None) -> None:
+        self.address = "127.0.0.1"
+        """At which ranks on other nodes reach this one."""
         self._directory, self._listener = directory, listener
         self._running: dict[Epoch, subprocess.Popen[bytes]] = {}
         self._exit_waits_s: dict[Epoch, float] = {}
-        self._handover: socket.socket | None = None
-        self._memory: list[int] = []
+        self._holdings = Holdings()
 
     def spawn(self, order: Spawn) -> int | None:
+        config = order.config
         if order.role is Role.GATEWAY and self._listener is not None:
             return self._start(order, self._listener.fileno())
         if order.role is Role.STORAGE:
-            return self._start(order, self._held_memory()[HOST_TIER])
+            ranks = config.parallelism.by_node(config.replica)[config.node]
+            tiers = [self._holdings.of((config.replica, rank))[HOST_TIER] for rank in ranks]
+            return self._start(order, *tiers)
         if order.role is not Role.STANDBY:
             return self._start(order)
         if order.memory is not None:
-            held = self._held_memory()
-            return self._start(order, *(held if order.config.tiers else held[:HOST_TIER]))
-        self._drop_memory()
-        self._handover, theirs = socket.socketpair()
-        with theirs:
-            return self._start(order, theirs.fileno())
+            held = self._holdings.of((config.replica, config.rank))
+            return self._start(order, *(held if config.tiers else held[:HOST_TIER]))
+        with self._holdings.renew((config.replica, config.rank)) as handover:
+            return self._start(order, handover.fileno())
 
     def kill(self, epoch: Epoch) -> None:
         # The whole group, for the compilers that an executor may have started.
@@ -92,24 +96,15 @@ class Processes:
         for epoch, process in self._running.items():
             with suppress(subprocess.TimeoutExpired):  # it is stuck in the kernel
                 process.wait(timeout=self._exit_waits_s[epoch])
-        self._drop_memory()
+        self.release()
 
-    def _held_memory(self) -> list[int]:
-        """Descriptors on their way through a socket keep their memory alive just as well."""
-        if self._handover is not None:
-            with self._handover:
-                _, self._memory, _, _ = socket.recv_fds(self._handover, 1, HOST_TIER + 1)
-            self._handover = None
-        return self._memory
-
-    def _drop_memory(self) -> None:
-        if self._handover is not None:
-            self._handover.close()
-        while self._memory:
-            os.close(self._memory.pop())
+    def release(self, replica: int | None = None) -> None:
+        self._holdings.release(replica)
 
     def _start(self, order: Spawn, *descriptors: int) -> int:
-        launch = Launch(order.config, self._directory, order.epoch, descriptors, order.memory)
+        launch = Launch(
+            order.config, self._directory, order.epoch, descriptors, order.memory, self.address
+        )
         state_dir = order.config.supervisor.state_dir
         with tempfile.TemporaryFile(dir=self._directory) as stdin:
             stdin.write(msgspec.msgpack.encode(launch))
