@@ -43,6 +43,8 @@ class Domain:
     hopper_only: bool = False
     most_query_heads: int | None = None
     most_rows: int | None = None
+    exact_decodes: bool = False
+    """The host must know their lengths."""
 
     def obstacle(self, demand: Demand) -> str | None:
         """Why the kernel cannot serve the model's global layers, to follow its name."""
@@ -59,6 +61,8 @@ class Domain:
             return "cannot read an FP8 KV cache"
         if self.most_rows and demand.limits.rows > self.most_rows:
             return f"takes at most {self.most_rows} running requests"
+        if self.exact_decodes and demand.limits.block > 1:
+            return "needs exact lengths on the host, which speculative decoding does not keep"
         return None
 
     def serves_local(self, local: LocalAttention, page_size: int) -> bool:
@@ -109,7 +113,7 @@ FA3 = attrs.evolve(FA2, hopper_only=True)
 EXPANDED_FA3 = Domain(deepseek_latents=True, fp8_kv=True, hopper_only=True)
 """`flashinfer.ExpandedPrefill`, which is given keys and values, and never sees the pool."""
 
-MLA = Domain(deepseek_latents=True, most_query_heads=128, most_rows=4096)
+MLA = Domain(deepseek_latents=True, most_query_heads=128, most_rows=4096, exact_decodes=True)
 """`flashinfer.PagedLatents`. Its schedule holds 16,384 tiles, and nothing there checks that."""
 
 Kernel = Literal["Triton", "FA2", "FA3", "MLA"]

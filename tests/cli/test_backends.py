@@ -37,6 +37,7 @@ def choose(equip, caplog):
         ("fa3", CHUNKS, {"page_size": 7}, "prefill within a chunk on Triton"),
         ("flashmla", DEEPSEEK, {}, f"decode on {MLA}, prefill on {FA3}"),
         ("flashmla", DEEPSEEK, {"capability": (8, 0)}, f"decode on {MLA}, prefill on Triton"),
+        ("auto", DEEPSEEK, {"block": 8}, f"decode on Triton, prefill on {FA3}"),
         ("fa3", DEEPSEEK, {"fp8_kv": True}, f"decode on Triton, prefill on {FA3}"),
     ],
 )
@@ -52,6 +53,7 @@ def test_the_kernels_in_use_are_named(choose, caplog, asked, model, more, said):
         ("flashmla", DEEPSEEK, {"fp8_kv": True}, "cannot read an FP8 KV cache"),
         ("flashmla", DEEPSEEK, {"dtype": "float32"}, "16-bit"),
         ("flashmla", DEEPSEEK, {"rows": 5000}, "at most 4096 running requests"),
+        ("flashmla", DEEPSEEK, {"block": 8}, "which speculative decoding does not keep"),
         ("flashmla", latents(256), {}, "at most 128 query heads"),
         ("flashmla", latents(16, rank=256), {}, "needs DeepSeek's latents"),
         ("fa3", DENSE, {"capability": (8, 9)}, "capability 9, and this GPU has 8.9"),

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
-from bulkhead.gpu.attention import make_backend
+from bulkhead.gpu.attention import make_backend, make_draft_backend
 from bulkhead.gpu.graphs import graph_sizes
 from bulkhead.gpu.pool import LayerKV
 from bulkhead.gpu.rows import HostBatch, Rows
 from bulkhead.gpu.staging import overwrite
 from bulkhead.kernels.tables import Sequences
-from bulkhead.messages.config import DeviceConfig, ExecutorConfig, Limits
-from bulkhead.messages.model import LatentAttention, LocalAttention, ModelSpec
+from bulkhead.messages.config import DeviceConfig, ExecutorConfig, Limits, SpeculationConfig
+from bulkhead.messages.model import DraftSpec, LatentAttention, LocalAttention, ModelSpec
 
 CONTEXT = 16384
 """One width of page table, so that tests share compiled kernels."""
@@ -41,17 +41,21 @@ def latents(query_heads, rank=512, plain=128, rotary=64, value=128):
 
 
 class Rig:
-    """Rows of these lengths, on shuffled pages. What a step must not read holds NaN."""
+    """Rows of these lengths, on shuffled pages. What a step must not read holds NaN.
+
+    With `causal_layers`, the model is a draft.
+    """
 
     def __init__(
         self, backend, model, dtype, lengths, *, page_size=4, prefill_tokens=256, fp8=False,
-        first_page=2, rows=0,
+        first_page=2, rows=0, block=1, causal_layers=None,
     ):  # fmt: skip
         self.model, self.dtype, self.page_size = model, dtype, page_size
         self.device = torch.get_default_device()
         limits = Limits(
             context_tokens=max(CONTEXT, *lengths), page_size=page_size,
             rows=max(rows, len(lengths)), prefill_tokens=prefill_tokens, steps_in_flight=2,
+            block=block,
         )  # fmt: skip
         executor = ExecutorConfig(
             device=self.device.type, gpu_id=0, dtype=str(dtype).removeprefix("torch."),
@@ -62,7 +66,16 @@ class Rig:
         self.rows = rows = Rows(limits, model.vocab_size, self.device)
         rows.window_tables = attrs.evolve(rows.tables, pages=rows.tables.pages.clone())
         rows.host_window_pages = rows.host_pages.copy()
-        self.backend = make_backend(self.config, rows)
+        self._is_draft = causal_layers is not None
+        self._causal_layers = causal_layers if self._is_draft else range(model.layers)
+        if self._is_draft:
+            draft = DraftSpec(
+                model=model, target_layers=(0,), mask_token=0, causal_layers=causal_layers
+            )
+            self.config = replace(
+                self.config, model=SPEC, speculation=SpeculationConfig(draft=draft)
+            )
+        self.backend = (make_draft_backend if self._is_draft else make_backend)(self.config, rows)
         self._buffers = torch.zeros(2, 1024, dtype=torch.int32)
 
         # Page 0 is the padding row's, and page 1 is nobody's.
@@ -95,9 +108,10 @@ class Rig:
     def queries(self, tokens):
         return torch.randn(tokens, self.model.query_heads, self.model.head_dim, dtype=self.dtype)
 
-    def plan(self, rows, pasts, counts, *, layer=0, graph_size=None):
+    def plan(self, rows, pasts, counts, *, layer=0, graph_size=None, drafted=0):
         """Returns the step's attention, as a function of its queries."""
-        batch = HostBatch(*np.array([rows, counts, np.add(pasts, counts)], np.int64))
+        batch = HostBatch(*np.array([rows, counts, np.add(pasts, counts)], np.int64), drafted)
+        batch.length_upper_bounds[: batch.decodes] += self.config.limits.block - 1  # as if accepted
         self.rows.tables.lengths[torch.as_tensor(batch.rows)] = torch.tensor(
             pasts, dtype=torch.int32
         )
@@ -111,7 +125,7 @@ class Rig:
             int(batch.counts.max()),
         )
         attend = self.backend.plan(batch, self.sequences)
-        kv = LayerKV(layer, tuple(self.pool), None)
+        kv = LayerKV(layer + SPEC.layers * self._is_draft, tuple(self.pool), None)
         return lambda queries: attend(queries, kv, sinks=self.sinks, up=self.up)
 
     def _publish_pages(self, rows, pasts, layer):
@@ -120,7 +134,7 @@ class Rig:
         for row, past in zip(rows, pasts, strict=True) if local else ():
             first = int(self._visible(torch.tensor([past]), past + 1, layer).int().argmax())
             pages[row, : first // self.page_size] = 1
-        sliding = local is not None and local.kind == "window"
+        sliding = local is not None and local.kind == "window" and not self._is_draft
         for used, host, tables in (
             (not sliding, self.rows.host_pages, self.rows.tables),
             (sliding, self.rows.host_window_pages, self.rows.window_tables),
@@ -130,11 +144,12 @@ class Rig:
 
     def _visible(self, positions, length, layer):
         query, key = positions[:, None], torch.arange(length)
+        seen = (key <= query) | (layer not in self._causal_layers)
         if (local := self.model.local) is None or layer not in local.layers:
-            return key <= query
+            return seen
         if local.kind == "window":
-            return (key <= query) & (query - key < local.tokens)
-        return (key <= query) & (key // local.tokens == query // local.tokens)
+            return seen & (query - key < local.tokens)
+        return seen & (key // local.tokens == query // local.tokens)
 
     def by_definition(self, queries, rows, pasts, counts, *, layer=0):
         model, outputs = self.model, []
@@ -158,10 +173,10 @@ class Rig:
                 outputs.append(torch.einsum("hqk,khd->qhd", weights, value))
         return torch.cat(outputs)
 
-    def step(self, pasts, counts, *, layer=0):
+    def step(self, pasts, counts, *, layer=0, drafted=0):
         """What the backend computes for one step of all rows, and what it should."""
         step, queries = (range(len(pasts)), pasts, counts), self.queries(sum(counts))
-        actual = self.plan(*step, layer=layer)(queries)
+        actual = self.plan(*step, layer=layer, drafted=drafted)(queries)
         return actual, self.by_definition(queries, *step, layer=layer)
 
 

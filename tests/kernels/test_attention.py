@@ -125,6 +125,22 @@ def test_an_fp8_pool(rig, kind):
     assert_close(*rig(model, step, prefill_tokens=64, fp8=True).step(*step))
 
 
+@pytest.mark.parametrize("kind", ["global", "window", "chunk", "latents"])
+def test_blocks_beside_decodes_and_prefills_need_no_length_from_the_host(rig, kind):
+    step = [60, 14, 31, 9, 0], [6, 3, 1, 20, 5]
+    local = {} if kind in ("global", "latents") else {kind: 16}
+    model = small_latents(2) if kind == "latents" else heads(4, 1, 64, sinks=True, **local)
+    assert_close(*rig(model, step, prefill_tokens=16, block=6).step(*step, drafted=2))
+
+
+@pytest.mark.parametrize("causal_layers", [(), (0,)], ids=["both ways", "causal window"])
+@pytest.mark.parametrize("layer", [0, 1], ids=["sliding", "global"])
+def test_a_drafts_blocks(rig, causal_layers, layer):
+    step = [1, 60, 125], [10, 10, 2]  # the fp32 tile is shorter than a block
+    made = rig(heads(4, 1, 64, window=16), step, block=10, causal_layers=causal_layers)
+    assert_close(*made.step(*step, layer=layer, drafted=3))
+
+
 def test_the_reference_takes_queries_with_sinks_a_few_at_a_time(monkeypatch):
     torch.manual_seed(0)
     queries, keys, values = torch.randn(7, 4, 8), torch.randn(10, 2, 8), torch.randn(10, 2, 8)

@@ -66,8 +66,9 @@ def test_decodes_are_always_absorbed_and_short_extensions_within_a_budget():
     limits = Limits(
         context_tokens=9000, page_size=1, rows=64, prefill_tokens=8192, steps_in_flight=2
     )
-    chosen = spans.choose_absorbed(np.array([1, 129, *[128] * 17, 1]), limits)
-    assert chosen.tolist() == [True, False, *[True] * 16, False, True]
+    counts = np.array([200, 16, 1, 129, *[128] * 17, 1])
+    chosen = spans.choose_absorbed(HostBatch(counts, counts, counts, drafted=2), limits)
+    assert chosen.tolist() == [True, True, True, False, *[True] * 16, False, True]
 
 
 @pytest.mark.parametrize(("kind", "keys"), [("window", 128), ("chunk", 100_000 % 128 + 1)])

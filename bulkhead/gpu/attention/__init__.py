@@ -2,26 +2,37 @@
 
 from bulkhead.gpu.attention import spans
 from bulkhead.gpu.attention.backend import Attend, Backend
+from bulkhead.gpu.attention.stack import Stack
 from bulkhead.gpu.attention.torch_backend import TorchBackend
 from bulkhead.gpu.rows import Rows
-from bulkhead.messages.config import DeviceConfig
+from bulkhead.messages.config import AttentionBackend, DeviceConfig
 
-__all__ = ["Attend", "Backend", "make_backend", "warm_up_counts"]
+__all__ = ["Attend", "Backend", "make_backend", "make_draft_backend", "warm_up_counts"]
 
 
 def make_backend(config: DeviceConfig, rows: Rows) -> Backend:
+    return _make(config.executor.attention_backend, config, rows, Stack.of_model(config))
+
+
+def make_draft_backend(config: DeviceConfig, rows: Rows) -> Backend:
+    """A draft has no prefill, and so no work for FlashInfer."""
+    name = config.executor.attention_backend
+    return _make("triton" if name == "flashinfer" else name, config, rows, Stack.of_draft(config))
+
+
+def _make(name: AttentionBackend, config: DeviceConfig, rows: Rows, stack: Stack) -> Backend:
     # Imported on demand: Triton and FlashInfer need not be installed, and are slow to load.
-    match config.executor.attention_backend:
+    match name:
         case "torch":
-            return TorchBackend(config, rows)
+            return TorchBackend(config, rows, stack)
         case "triton":
             from bulkhead.gpu.attention.triton_backend import TritonBackend
 
-            return TritonBackend(config, rows)
+            return TritonBackend(config, rows, stack)
         case "flashinfer":
             from bulkhead.gpu.attention.flashinfer_backend import FlashInferBackend
 
-            return FlashInferBackend(config, rows)
+            return FlashInferBackend(config, rows, stack)
 
 
 def warm_up_counts(config: DeviceConfig) -> list[int]:

@@ -1,4 +1,4 @@
-"""What all backends share: which layers are local, and the two forms of latent attention."""
+"""What all backends share: the page table of each layer, and the two forms of latent attention."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from bulkhead.gpu.attention import spans
+from bulkhead.gpu.attention.stack import Sight, Stack
 from bulkhead.gpu.pool import LayerKV
 from bulkhead.gpu.rows import HostBatch, Rows
 from bulkhead.gpu.staging import upload
 from bulkhead.kernels.reference import latent
 from bulkhead.kernels.tables import Pieces, RowTables, Sequences
 from bulkhead.messages.config import DeviceConfig
-from bulkhead.messages.model import LocalAttention
 
 FEWEST_SLICE_TOKENS = 1024
 
@@ -49,8 +49,9 @@ AttendLatents: TypeAlias = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 class Backend(Protocol):
     def plan(self, batch: HostBatch, sequences: Sequences) -> Attend:
-        """Decode batches of one size are planned into the same device addresses, so that a
-        graph captured under one plan replays under the next."""
+        """Decode batches with the same counts are planned into the same device addresses, so that
+        a graph captured under one plan replays under the next. Under speculation, a decode's length
+        is read on the device."""
 
 
 class BaseBackend(ABC):
@@ -59,8 +60,9 @@ class BaseBackend(ABC):
     _gather = staticmethod(latent.gather)
     _attend_pieces = staticmethod(latent.attend_pieces)
 
-    def __init__(self, config: DeviceConfig, rows: Rows) -> None:
-        self._model, self._limits, self._rows = config.local_model, config.limits, rows
+    def __init__(self, config: DeviceConfig, rows: Rows, stack: Stack) -> None:
+        self._model, self._sights = stack.model, stack.sights
+        self._limits, self._rows = config.limits, rows
         self._device = rows.tables.pages.device
         self._dtype: torch.dtype = getattr(torch, config.executor.dtype)
         self._scale: float = self._model.softmax_gain * self._model.head_dim**-0.5
@@ -91,15 +93,11 @@ class BaseBackend(ABC):
     def _plan_pieces(self, pieces: Pieces, *, cached: bool) -> AttendPieces:
         return partial(self._attend_pieces, pieces=pieces, scale=self._scale, cached=cached)
 
-    def _local(self, kv: LayerKV) -> LocalAttention | None:
-        local = self._model.local
-        return local if local and kv.layer in local.layers else None
-
-    def _tables(self, local: LocalAttention | None) -> RowTables:
-        return self._rows.window_tables if local and local.kind == "window" else self._rows.tables
+    def _tables(self, sight: Sight) -> RowTables:
+        return self._rows.window_tables if sight.window_pages else self._rows.tables
 
     def _plan_latents(self, batch: HostBatch, sequences: Sequences) -> AttendLatents:
-        absorbed = spans.choose_absorbed(batch.counts, self._limits)
+        absorbed = spans.choose_absorbed(batch, self._limits)
         if absorbed.all():
             return self._absorb(batch, sequences)
         attend_long = self._expand(spans.select(batch, ~absorbed))

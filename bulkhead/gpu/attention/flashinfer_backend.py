@@ -5,6 +5,7 @@ from torch import Tensor
 
 from bulkhead.gpu.attention import spans
 from bulkhead.gpu.attention.backend import AttendAbsorbed, AttendPieces
+from bulkhead.gpu.attention.stack import Stack
 from bulkhead.gpu.attention.triton_backend import FillHeads, TritonBackend
 from bulkhead.gpu.pool import LayerKV
 from bulkhead.gpu.rows import HostBatch, Rows
@@ -19,12 +20,13 @@ from bulkhead.messages.model import LocalAttention
 class FlashInferBackend(TritonBackend):
     """FlashInfer's kernels for prefill and for latents, where they apply; Triton's for the rest.
 
-    FlashInfer schedules on the host, so its part needs the upper bounds to be exact.
+    FlashInfer schedules on the host, so its part needs the upper bounds to be exact. Those of
+    prefills are; `domains.MLA` keeps it from decodes where theirs may not be.
     """
 
-    def __init__(self, config: DeviceConfig, rows: Rows) -> None:
-        super().__init__(config, rows)
-        model, page_size = config.local_model, config.limits.page_size
+    def __init__(self, config: DeviceConfig, rows: Rows, stack: Stack) -> None:
+        super().__init__(config, rows, stack)
+        model, page_size = stack.model, config.limits.page_size
         demand = domains.Demand(
             model=model,
             limits=config.limits,
@@ -53,8 +55,8 @@ class FlashInferBackend(TritonBackend):
     def _plan_fill(self, batch: HostBatch, sequences: Sequences, *, prefills: bool) -> FillHeads:
         if not prefills:
             return super()._plan_fill(batch, sequences, prefills=False)
-        first, page_size = batch.decodes, self._limits.page_size
-        rest = spans.select(batch, slice(first, None))
+        rest, page_size = spans.select(batch, slice(batch.decodes, None)), self._limits.page_size
+        first = int(batch.counts[: batch.decodes].sum())
         for local, kernel in self._prefills.items():
             chunk = local.tokens if local else None
             lists = spans.list_pages(rest, self._rows.host_pages, page_size, chunk)
@@ -68,7 +70,7 @@ class FlashInferBackend(TritonBackend):
             fill_by_triton = super()._plan_fill(batch, sequences, prefills=True)
 
         def fill(out: Tensor, queries: Tensor, kv: LayerKV, sinks: Tensor | None) -> None:
-            if kernel := self._prefills.get(self._local(kv)):
+            if kernel := self._prefills.get(self._sights[kv.layer].local):
                 keys, values = kv.planes
                 kernel.run(out[first:], queries[first:], keys, values, sinks)
             else:

@@ -1,7 +1,7 @@
 """Which keys a step's queries read, for the kernels that are told by the host.
 
-These functions are pure, and serve eager steps and graphs alike. They take the upper bounds of the
-lengths to be exact.
+These functions are pure, and serve eager steps and graphs alike. Those that list keys take the
+upper bounds of the lengths to be exact, which under speculation only those of prefills are.
 """
 
 import attrs
@@ -57,7 +57,9 @@ def offsets_of(counts: NDArray[np.int64]) -> NDArray[np.int32]:
 
 
 def select(batch: HostBatch, which: slice | NDArray[np.bool_]) -> HostBatch:
-    return HostBatch(batch.rows[which], batch.counts[which], batch.length_upper_bounds[which])
+    drafted = int((np.arange(len(batch.rows))[which] < batch.drafted).sum())
+    columns = batch.rows[which], batch.counts[which], batch.length_upper_bounds[which]
+    return HostBatch(*columns, drafted)
 
 
 def longest_absorbed(limits: Limits) -> int:
@@ -69,12 +71,13 @@ def _absorbed_budget(limits: Limits) -> int:
     return min(limits.prefill_tokens // 4, MOST_ABSORBED_PROMPT_TOKENS)
 
 
-def choose_absorbed(counts: NDArray[np.int64], limits: Limits) -> NDArray[np.bool_]:
+def choose_absorbed(batch: HostBatch, limits: Limits) -> NDArray[np.bool_]:
     """The sequences that attend to latents as they are: decodes and short extensions."""
-    short = (counts > 1) & (counts <= longest_absorbed(limits))
+    counts = batch.counts
+    always = (counts == 1) | (np.arange(len(counts)) < batch.drafted)
+    short = ~always & (counts <= longest_absorbed(limits))
     chosen: NDArray[np.bool_] = short & ((counts * short).cumsum() <= _absorbed_budget(limits))
-    chosen[counts == 1] = True
-    return chosen
+    return chosen | always
 
 
 def cut_passes(batch: HostBatch, slice_tokens: int) -> list[list[Piece]]:

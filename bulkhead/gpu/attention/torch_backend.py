@@ -13,12 +13,14 @@ class TorchBackend(BaseBackend):
 
     def _plan_heads(self, batch: HostBatch, sequences: Sequences) -> AttendHeads:
         groups = {
-            local: attention.group_sequences(self._tables(local), sequences, local)
-            for local in {None, self._model.local}
+            sight: attention.group_sequences(
+                self._tables(sight), sequences, sight.local, causal=sight.causal
+            )
+            for sight in set(self._sights.values())
         }
 
         def attend(queries: Tensor, kv: LayerKV, sinks: Tensor | None) -> Tensor:
-            (keys, values), seen = kv.planes, groups[self._local(kv)]
+            (keys, values), seen = kv.planes, groups[self._sights[kv.layer]]
             return attention.attend(queries, keys, values, seen, self._scale, sinks)
 
         return attend

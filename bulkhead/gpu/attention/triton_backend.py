@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from bulkhead.gpu.attention.backend import AttendAbsorbed, AttendHeads, BaseBackend
+from bulkhead.gpu.attention.stack import Stack
 from bulkhead.gpu.pool import LayerKV
 from bulkhead.gpu.rows import HostBatch, Rows
 from bulkhead.gpu.staging import overwrite
@@ -24,8 +25,8 @@ class TritonBackend(BaseBackend):
     _gather = staticmethod(latent.gather)
     _attend_pieces = staticmethod(latent.attend_pieces)
 
-    def __init__(self, config: DeviceConfig, rows: Rows) -> None:
-        super().__init__(config, rows)
+    def __init__(self, config: DeviceConfig, rows: Rows, stack: Stack) -> None:
+        super().__init__(config, rows, stack)
         self._group = self._model.query_heads // self._model.kv_heads
         self._tilings = tilings.tilings_for(
             self._model, self._dtype, self._device, fp8_kv=config.executor.fp8_kv
@@ -55,8 +56,9 @@ class TritonBackend(BaseBackend):
         launch = self._plan_launch(batch, sequences, prefills=prefills)
 
         def fill(out: Tensor, queries: Tensor, kv: LayerKV, sinks: Tensor | None) -> None:
-            local = self._local(kv)
-            launch(out, queries, *kv.planes, tables=self._tables(local), local=local, sinks=sinks)
+            sight = self._sights[kv.layer]
+            seen = {"tables": self._tables(sight), "local": sight.local, "causal": sight.causal}
+            launch(out, queries, *kv.planes, sinks=sinks, **seen)
 
         return fill
 
@@ -78,7 +80,10 @@ class TritonBackend(BaseBackend):
         """For the decodes at the front of the batch, or for the rest: they want different tiles."""
         part = slice(batch.decodes, None) if prefills else slice(0, batch.decodes)
         lines = batch.counts[part] * self._group
-        tiling = tilings.choose_tiling(self._tilings, int(lines.max()))
+        # A block that has shrunk keeps the tiling of a whole one, whose kernel is compiled.
+        blocks = batch.drafted and not prefills
+        most = self._limits.block * self._group if blocks else int(lines.max())
+        tiling = tilings.choose_tiling(self._tilings, most)
         cut = tilings.cut_tiles(lines, part.start, tiling)
         tiles = overwrite(self._tile_buffers[prefills], cut)
         return partial(

@@ -1,4 +1,4 @@
-"""Causal attention over paged KV that reads every length on the device.
+"""Attention over paged KV that reads every length on the device.
 
 A sequence's queries for one KV head form a matrix with a line for each (token, head of the group).
 The host knows how many tokens each sequence computes, so it cuts those matrices into tiles. Where
@@ -49,9 +49,9 @@ def _attend(
     out, parts, part_weights, queries, rotary_queries, keys, values, sinks,
     tiles, rows, offsets, pages, lengths, scale,
     PAGES_STRIDE: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr, CHUNK: tl.constexpr,
-    ROTARY: tl.constexpr, ROTARY_BLOCK: tl.constexpr, ROTARY_STRIDE: tl.constexpr,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr,
-    LINES: tl.constexpr, KEYS: tl.constexpr,
+    CAUSAL: tl.constexpr, ROTARY: tl.constexpr, ROTARY_BLOCK: tl.constexpr,
+    ROTARY_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
+    DIM_BLOCK: tl.constexpr, LINES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     tile, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     split, splits = tl.program_id(1), tl.num_programs(1)
@@ -71,7 +71,12 @@ def _attend(
     past = tl.load(lengths + row)
     count = tl.load(offsets + sequence + 1) - tl.load(offsets + sequence)
     first_position = past + first_line // GROUP
-    context = past + tl.minimum((first_line + LINES - 1) // GROUP + 1, count)
+    if CAUSAL:
+        context = past + tl.minimum((first_line + LINES - 1) // GROUP + 1, count)
+        last_seen = past + token
+    else:
+        context = past + count
+        last_seen = tl.zeros_like(token) + context - 1
     if WINDOW or CHUNK:
         first_seen = _first_seen(past + token, WINDOW, CHUNK)
         start = _first_seen(first_position, WINDOW, CHUNK)
@@ -96,7 +101,7 @@ def _attend(
     )  # fmt: skip
     result, peak, total = accumulate(
         result, peak, total, query, rotary, keys, keys + DIM, values, pages,
-        tl.maximum(begin, seen_by_all), end, first_seen, past + token, scale,
+        tl.maximum(begin, seen_by_all), end, first_seen, last_seen, scale,
         stride, stride, PAGE, DIM, ROTARY, DIM, KEYS,
     )  # fmt: skip
 
@@ -152,6 +157,7 @@ def attend(
     tiling: Tiling,
     scale: float,
     local: LocalAttention | None = None,
+    causal: bool = True,
     sinks: Tensor | None = None,
     rotary_queries: Tensor | None = None,
 ) -> None:
@@ -175,7 +181,7 @@ def attend(
     _attend[programs, splits](
         out, parts, part_weights, queries, rotary_queries, keys, values, sinks,
         tiles, sequences.rows, sequences.offsets, tables.pages, tables.lengths, scale / math.log(2),
-        tables.pages.stride(0), tables.page_size, window, chunk,
+        tables.pages.stride(0), tables.page_size, window, chunk, causal,
         rotary, block_for(rotary), rotary_stride, kv_heads, group, dim, block_for(dim),
         tiling.lines, tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip

@@ -1,4 +1,4 @@
-"""Causal attention over paged KV, batched over sequences of like shape."""
+"""Attention over paged KV, batched over sequences of like shape."""
 
 from collections import defaultdict
 from functools import partial
@@ -39,9 +39,16 @@ def first_visible(positions: Tensor, local: LocalAttention | None) -> Tensor:
 
 
 def group_sequences(
-    tables: RowTables, sequences: Sequences, local: LocalAttention | None = None
+    tables: RowTables,
+    sequences: Sequences,
+    local: LocalAttention | None = None,
+    *,
+    causal: bool = True,
 ) -> list[Group]:
-    """A context starts where the sequence's first query starts to see."""
+    """A context starts where the sequence's first query starts to see.
+
+    Unless it is `causal`, every query sees to its end.
+    """
     counts, pasts = sequences.offsets.diff(), tables.lengths[sequences.rows]
     begins, ends = first_visible(pasts, local), pasts + counts
     spans = ends - begins
@@ -58,7 +65,8 @@ def group_sequences(
             positions = torch.minimum(context, ends[members, None] - 1)
             pages = tables.pages[sequences.rows[members, None], positions // tables.page_size]
             asking, asked = (pasts[members, None] + query)[:, None, :, None], context[:, None, None]
-            visible = asked <= asking
+            last_seen = asking if causal else asking[:, :, -1:].expand_as(asking)
+            visible = asked <= last_seen
             if local is not None:
                 visible &= asked >= first_visible(asking, local)
             groups.append(
