@@ -87,22 +87,55 @@ SHAPES = {
 }
 
 
-def write_shape(shape: str, folder: Path) -> None:
-    files = {
-        name: json.loads(Path(hf_hub_download(TOKENIZER, name)).read_bytes())
-        for name in ("tokenizer.json", "tokenizer_config.json")
+def draft_for(
+    target: str, layers: int, mlp_width: int, block: int, taps: list[int], mask: int, **more: object
+) -> dict[str, Any]:
+    config = SHAPES[target]
+    shared = (
+        "hidden_size num_attention_heads num_key_value_heads head_dim vocab_size "
+        "max_position_embeddings rope_theta rope_scaling rms_norm_eps"
+    )
+    return {key: config.get(key) for key in shared.split()} | {
+        "architectures": ["DFlashDraftModel"],
+        "model_type": "qwen3",
+        "num_hidden_layers": layers,
+        "intermediate_size": mlp_width,
+        "block_size": block,
+        "num_target_layers": config["num_hidden_layers"],
+        "dflash_config": {"target_layer_ids": taps, "mask_token_id": mask},
+        **more,
     }
-    config = files["config.json"] = SHAPES[shape]
-    words = files["tokenizer.json"]["model"]["vocab"]
-    words |= {f"Ġword{token}": token for token in range(len(words), config["vocab_size"])}
+
+
+DRAFTS = {
+    "qwen3-8b-dflash": draft_for("qwen3-8b", 5, 12288, 16, [1, 9, 17, 25, 33], 151669),
+    # The layers are those of gpt-oss-120b's draft.
+    "gpt-oss-20b-dflash": draft_for(
+        "gpt-oss-20b", 8, 7680, 10, [1, 6, 11, 16, 21], 200000, attention_bias=True
+    ),
+}
+
+
+def write_shape(shape: str, folder: Path) -> None:
+    files = {"config.json": DRAFTS[shape]} if shape in DRAFTS else _model_files(SHAPES[shape])
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content))
 
 
+def _model_files(config: dict[str, Any]) -> dict[str, Any]:
+    files = {
+        name: json.loads(Path(hf_hub_download(TOKENIZER, name)).read_bytes())
+        for name in ("tokenizer.json", "tokenizer_config.json")
+    }
+    words = files["tokenizer.json"]["model"]["vocab"]
+    words |= {f"Ġword{token}": token for token in range(len(words), config["vocab_size"])}
+    return files | {"config.json": config}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("shape", choices=[*SHAPES, *DRAFTS])
     parser.add_argument("folder", type=Path)
     arguments = parser.parse_args()
     write_shape(arguments.shape, arguments.folder)

@@ -51,6 +51,16 @@ def test_rotate_and_store(dtype, query_heads, kv_heads, dim, normed):
     assert torch.equal(pool[1], expected_pool[1])
 
 
+@pytest.mark.parametrize("kernels", [reference, fused], ids=["reference", "fused"])
+def test_keys_and_values_alone_are_stored_from_some_columns(dtype, kernels):
+    qkv, rest = torch.randn(3, 7 * 64, dtype=dtype), (torch.randn(3, 64), torch.tensor([5, 0, 2]))
+    norms = tuple(torch.randn(2, 64, dtype=dtype))
+    pool, expected = torch.zeros(2, 2, 7, 2, 64, dtype=dtype)
+    reference.rotate_and_store(qkv, *rest, *expected, norms, 0.1)
+    kernels.rotate_and_store(qkv[:, 3 * 64 :], *rest, *pool, norms, 0.1)
+    assert_close(pool, expected)
+
+
 def turned(heads, angles):
     """Rope on adjacent pairs is a product of complex numbers."""
     pairs = torch.view_as_complex(heads.float().unflatten(-1, (-1, 2)).contiguous())

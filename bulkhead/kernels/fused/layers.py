@@ -93,15 +93,16 @@ def _rotate_heads(
 @triton.jit
 def _rotate_and_store(
     queries, qkv, angles, slots, keys, values, query_norm, key_norm, query_scales, eps,
-    QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, HEAD_BLOCK: tl.constexpr,
-    HALF_BLOCK: tl.constexpr, ADJACENT: tl.constexpr, NORM_AFTER: tl.constexpr,
+    QKV_STRIDE: tl.constexpr, QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr, ADJACENT: tl.constexpr,
+    NORM_AFTER: tl.constexpr,
 ):  # fmt: skip
     """A program takes one block of one token's query heads, or of its key and value heads."""
     query_blocks: tl.constexpr = (QUERY_HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     blocks: tl.constexpr = query_blocks + (KV_HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     token = (tl.program_id(0) // blocks).to(tl.int64)
     block = tl.program_id(0) % blocks
-    qkv += token * (QUERY_HEADS + 2 * KV_HEADS) * DIM
+    qkv += token * QKV_STRIDE
     if angles is not None:
         angles += token * DIM
     if block < query_blocks:
@@ -142,7 +143,7 @@ def rotate_and_store(
     blocks = triton.cdiv(query_heads, HEADS_AT_ONCE) + triton.cdiv(kv_heads, HEADS_AT_ONCE)
     _rotate_and_store[(tokens * blocks,)](
         queries, qkv, angles, slots, keys, values, *(norms or (None, None)), query_scales, eps,
-        query_heads, kv_heads, dim, HEADS_AT_ONCE, triton.next_power_of_2(dim // 2),
+        qkv.stride(0), query_heads, kv_heads, dim, HEADS_AT_ONCE, triton.next_power_of_2(dim // 2),
         adjacent, norm_after, num_warps=2,
     )  # fmt: skip
     return queries

@@ -48,7 +48,8 @@ def rotate_and_store(
 ) -> Tensor:
     """Applies rope to queries and keys, stores keys and values, and returns the queries.
 
-    qkv           [tokens, (query heads + 2 * KV heads) * dim]
+    qkv           [tokens, (query heads + 2 * KV heads) * dim], with any stride between tokens,
+                  and perhaps no query heads
     angles        [tokens, dim] in float32: the cosines, then the sines; None for no rope
     keys, values  [slots, KV heads, dim], in the type of `qkv` or in FP8, which saturates
     norms         the weights of a norm over each query head and each key head, before rope
