@@ -13,7 +13,7 @@ from bulkhead.actors.scheduler.audit import CacheAudit
 from bulkhead.actors.scheduler.loads import Loads
 from bulkhead.actors.scheduler.pages import Pages
 from bulkhead.actors.scheduler.planner import Planner
-from bulkhead.actors.scheduler.request import Phase
+from bulkhead.actors.scheduler.request import Phase, Request
 from bulkhead.actors.scheduler.seating import Seating
 from bulkhead.actors.scheduler.tiers import TierLink
 from bulkhead.actors.scheduler.windows import WindowPages
@@ -52,12 +52,7 @@ def free_a_preempted_request_before_its_step_reports(monkeypatch):
 
 
 def forget_to_tell_the_executor_of_a_moved_page(monkeypatch):
-    def progress(original, planner, request, *arguments):
-        sent = request.pages_sent
-        original(planner, request, *arguments)
-        request.pages_sent = sent
-
-    wrap(monkeypatch, Planner, "_progress", progress)
+    monkeypatch.setattr(Request, "resend_pages", lambda *_: None)
 
 
 def leak_displaced_pages(monkeypatch):

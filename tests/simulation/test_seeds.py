@@ -62,9 +62,9 @@ def test_every_seed_holds_and_together_they_reach_every_path(monkeypatch):
     def spy(owner, method, path, *, before=lambda *_: True, after=lambda _: True):
         original = getattr(owner, method)
 
-        def counted(*arguments):
+        def counted(*arguments, **named):
             applies = before(*arguments)
-            result = original(*arguments)
+            result = original(*arguments, **named)
             seen[path] += bool(applies and after(result))
             return result
 

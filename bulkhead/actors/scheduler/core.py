@@ -128,9 +128,9 @@ class Scheduler:
                 self._last_progress = now
             while step := self._plan():
                 outgoing.append((Role.EXECUTOR, step))
-            for each in self.seating.seated:
-                if each.compile_ticket is None and not each.can_run and each.phase is Phase.RUNNING:
-                    outgoing.append((Role.EXECUTOR, each.compile(next(self._tickets))))
+            for each in self.seating.uncompiled:
+                outgoing.append((Role.EXECUTOR, each.compile(next(self._tickets))))
+            self.seating.uncompiled.clear()
             if not self._requests:
                 outgoing += self._report_resumed(now)
             if request := self._audit.next_slice():

@@ -27,7 +27,7 @@ class Pages:
         self.windows: WindowPages | None = None
         self.lent: dict[int, Node] = {}
         """Being copied to the host. One that leaves the tree meanwhile is not free until then."""
-        self._config, self._page_size = config, config.limits.page_size
+        self._config, self.page_size = config, config.limits.page_size
         self._free: list[int] = []
         self._idle: OrderedDict[Node, None] = OrderedDict()
         self._overdue: set[int] = set()
@@ -40,7 +40,7 @@ class Pages:
         self._free = list(range(RESERVED_PAGE + 1, RESERVED_PAGE + 1 + self.total))
         if window := window_tokens(config.model):
             keep_all = config.tiers is not None  # each is about to be copied
-            self.windows = WindowPages(others[0], self._page_size, window, keep_all=keep_all)
+            self.windows = WindowPages(others[0], self.page_size, window, keep_all=keep_all)
 
     @property
     def free(self) -> int:
@@ -71,7 +71,7 @@ class Pages:
     def match(self, tokens: Tokens, most: int, salt: bytes = b"") -> list[Node]:
         """The longest cached prefix, of at most that many tokens."""
         nodes, node = [], self._root
-        for index in range(most // self._page_size):
+        for index in range(most // self.page_size):
             held = self._tokens_of(tokens, index)
             if (child := node.children.get(held if index else salt + held)) is None:
                 break
@@ -116,7 +116,7 @@ class Pages:
         tip = lease.nodes[-1] if lease.nodes else self._root
         if not self.caching or (tip.parent is None and tip is not self._root):
             return displaced
-        for index in range(len(lease.nodes), computed // self._page_size):
+        for index in range(len(lease.nodes), computed // self.page_size):
             held, page = self._tokens_of(tokens, index), lease.pages[index]
             edge = held if index else lease.salt + held
             if (node := tip.children.get(edge)) is None:
@@ -209,4 +209,4 @@ class Pages:
         node.offered = False
 
     def _tokens_of(self, tokens: Tokens, index: int) -> Packed:
-        return tokens[index * self._page_size : (index + 1) * self._page_size].tobytes()
+        return tokens[index * self.page_size : (index + 1) * self.page_size].tobytes()

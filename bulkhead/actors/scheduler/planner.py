@@ -8,22 +8,49 @@ first stage has no other way to learn.
 
 from collections import deque
 
+import attrs
+
 from bulkhead.actors.scheduler.flight import Flight
 from bulkhead.actors.scheduler.governor import Governor
 from bulkhead.actors.scheduler.queue import STARVATION_S
-from bulkhead.actors.scheduler.request import Request
+from bulkhead.actors.scheduler.request import Phase, Request
 from bulkhead.actors.scheduler.results import Commit
 from bulkhead.actors.scheduler.seating import Seating
 from bulkhead.messages.base import pack
 from bulkhead.messages.config import Config
 from bulkhead.messages.layout import long_steps
-from bulkhead.messages.steps import Step, StepFinished
+from bulkhead.messages.steps import Admission, Step, StepFinished
 
 LOAD_BUDGETS = 4
 """Once a step loads this many times its prompt tokens, it takes no more: its decodes wait too."""
 
 LEAST_CHUNK_TOKENS = 128
 """A pipeline cuts prompts no finer, since each step has a cost of its own."""
+
+
+@attrs.define
+class RowEdits:
+    """What the executor must be told of its rows before a step."""
+
+    _page_size: int
+    admissions: list[Admission] = attrs.field(factory=list)
+    pages: list[int] = attrs.field(factory=list)
+    window_pages: list[int] = attrs.field(factory=list)
+
+    def add(self, request: Request, count: int) -> None:
+        pages, window_pages = request.lease.pages, request.lease.window_pages
+        if not request.admitted:
+            self.admissions.append(request.admission())
+            request.admitted = len(request.tokens)
+        else:
+            for index in range(request.pages_sent, len(pages)):
+                self.pages += [request.row, index, pages[index]]
+            for index in range(request.window_pages_sent, len(window_pages)):
+                self.window_pages += [request.row, index, window_pages[index]]
+        request.pages_sent, request.window_pages_sent = len(pages), len(window_pages)
+        if request.planned + count >= request.admitted:
+            room = len(window_pages or pages) * self._page_size
+            request.runway = min(room, request.final_length - 1)
 
 
 class Planner:
@@ -51,7 +78,7 @@ class Planner:
 
     def plan(self, *, prefill: bool) -> Step | None:
         seating, limits = self._seating, self._limits
-        ranked, long_ago = seating.ranked(), seating.now - STARVATION_S
+        ranked = seating.ranked()
         most_decodes, budget_tokens = limits.rows, limits.prefill_tokens
         if self._pipelined:
             ranked, most_decodes, budget_tokens = self._micro_batch(ranked)
@@ -59,21 +86,24 @@ class Planner:
         if not prefill:
             budget_tokens = load_budget_tokens = 0
         # Higher priorities may use the whole budget for a while, but not for ever.
-        outranked = (e for e in ranked if e.planned_at < long_ago and e.rank < ranked[0].rank)
-        starved = next((each for each in outranked if each.can_run and each.owed > 1), None)
+        starved = _starved(ranked, seating.now - STARVATION_S)
         set_aside = min(starved.owed, (budget_tokens + 1) // 2) if starved else 0
         budget_tokens -= set_aside
         decodes: list[Request] = []
         prefills: dict[Request, int] = {}
-        short_of_pages = False
+        short_of_pages, may_preempt, running = False, not self._drafts_in_flight, Phase.RUNNING
         for request in ranked:
+            if request.planned < request.runway and request.phase is running:
+                if len(decodes) < most_decodes:
+                    decodes.append(request)
+                continue
             if request is starved:
                 budget_tokens += set_aside
             owed = request.owed if request.can_run else 0
             take = int(len(decodes) < most_decodes) if owed == 1 else min(owed, budget_tokens)
             if take == 0 or (request.loadable and load_budget_tokens <= 0):
                 continue
-            if not seating.find_pages(request, take, may_preempt=not self._drafts_in_flight):
+            if not seating.find_pages(request, take, may_preempt=may_preempt):
                 short_of_pages = True
                 continue
             load_budget_tokens -= request.loadable
@@ -85,7 +115,8 @@ class Planner:
         if not decodes and not prefills:
             return None
         blocks = {} if short_of_pages else self._blocks(decodes, timed=not prefills)
-        return self._dispatch(blocks, [each for each in decodes if each not in blocks], prefills)
+        singles = [each for each in decodes if each not in blocks] if blocks else decodes
+        return self._dispatch(blocks, singles, prefills)
 
     def plan_alone(self, request: Request) -> Step | None:
         """With no load and no draft, or a fault of the tiers or the drafter would convict it."""
@@ -124,6 +155,7 @@ class Planner:
             if pages.windows:
                 pages.windows.release(request.lease, self._limits.pages_for(request.computed))
             request.lose_row()
+            self._seating.ask_for_grammar(request)
             self._seating.settle(request)
 
     @property
@@ -155,7 +187,7 @@ class Planner:
         if not rows or not self._blocks_fit(rows) or not self._governor.allows(rows, timed=timed):
             return {}
         find = self._seating.find_block
-        counts = {each: find(each, self.block) for each in decodes if each.can_draft}
+        counts = {each: find(each, self.block) for each in decodes if each.decoding}
         return {request: count for request, count in counts.items() if count > 1}
 
     def _inform_governor(self, commit: Commit, result: StepFinished) -> None:
@@ -175,22 +207,13 @@ class Planner:
         requests = [*blocks, *singles, *prefills]
         counts = [*blocks.values(), *[1] * len(singles), *prefills.values()]
         loans, load = self._seating.loads.dispatch(requests)
-        admissions, page_edits, window_edits, inputs = [], [], [], []
+        edits, now = RowEdits(self._limits.page_size), self._seating.now
+        inputs = _inputs(singles) if self._pipelined else []
         for request, count in zip(requests, counts, strict=True):
-            pages, window_pages = request.lease.pages, request.lease.window_pages
-            if request.pages_sent is None:
-                admissions.append(request.admission())
-                request.admitted = len(request.tokens)
-            else:
-                for index in range(request.pages_sent, len(pages)):
-                    page_edits += [request.row, index, pages[index]]
-                for index in range(request.window_pages_sent, len(window_pages)):
-                    window_edits += [request.row, index, window_pages[index]]
-                if self._pipelined and request.planned >= request.admitted:
-                    inputs += [request.row, request.tokens[-1]]
-            request.pages_sent, request.window_pages_sent = len(pages), len(window_pages)
+            if request.planned + count > request.runway:
+                edits.add(request, count)
             request.planned += count
-            request.planned_at = self._seating.now
+            request.planned_at = now
         self._steps += 1
         drafted, decodes = len(blocks), len(blocks) + len(singles)
         if drafted:
@@ -199,12 +222,23 @@ class Planner:
         self.flights.append(flight)
         return Step(
             number=self._steps,
-            admissions=admissions,
-            page_edits=pack(page_edits),
+            admissions=edits.admissions,
+            page_edits=pack(edits.pages),
             rows=pack([each.row for each in requests]),
             counts=pack(counts),
             load=load,
-            window_edits=pack(window_edits),
+            window_edits=pack(edits.window_pages),
             drafted=drafted,
             inputs=pack(inputs),
         )
+
+
+def _starved(ranked: list[Request], long_ago: float) -> Request | None:
+    if not ranked or (top := ranked[0].rank) == ranked[-1].rank:
+        return None
+    outranked = (each for each in ranked if each.planned_at < long_ago and each.rank < top)
+    return next((each for each in outranked if each.can_run and each.owed > 1), None)
+
+
+def _inputs(singles: list[Request]) -> list[int]:
+    return [value for each in singles if each.decoding for value in (each.row, each.tokens[-1])]

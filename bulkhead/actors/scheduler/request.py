@@ -47,11 +47,13 @@ class Request:
     phase: Phase = Phase.WAITING
     row: int = -1
     lease: Lease = attrs.field(factory=Lease)
-    pages_sent: int | None = None
-    """How much of the page table the executor has right. None until it has the row at all."""
-    window_pages_sent: int = 0
     admitted: int = 0
-    """How many tokens the executor was given with the row."""
+    """How many tokens the executor was given with the row. 0 until it has the row at all."""
+    pages_sent: int = 0
+    window_pages_sent: int = 0
+    """How much of each page table the executor has right."""
+    runway: int = 0
+    """Up to this length it decodes with nothing to be found or sent first, as most steps do."""
     computed: int = 0
     """Tokens whose KV an executor has reported."""
     planned: int = 0
@@ -109,9 +111,9 @@ class Request:
         return self.phase is Phase.RUNNING and (self.compiled or not self.submit.sampling.grammar)
 
     @property
-    def can_draft(self) -> bool:
+    def decoding(self) -> bool:
         """Its next input is a token that this executor drew."""
-        return self.pages_sent is not None and self.planned >= self.admitted
+        return 0 < self.admitted <= self.planned
 
     @property
     def reached(self) -> int:
@@ -144,7 +146,10 @@ class Request:
 
     def lose_row(self) -> None:
         """The executor knows nothing of it any more."""
-        self.pages_sent, self.compile_ticket, self.compiled = None, None, False
+        self.admitted, self.runway, self.compile_ticket, self.compiled = 0, 0, None, False
+
+    def resend_pages(self, first: int) -> None:
+        self.pages_sent, self.runway = min(self.pages_sent, first), 0
 
     def compile(self, ticket: int) -> Compile:
         self.compile_ticket, output = ticket, self.tokens[self.prompt_length :].tobytes()
@@ -162,32 +167,30 @@ class Request:
             window_pages=pack(self.lease.window_pages),
         )
 
-    def keep_prompt_scores(self, scores: Scores | None) -> None:
-        if scores is not None:
-            self.prompt_scores.append(scores)
-            self.score_from = self.computed + 1 if self.computed + 1 < self.prompt_length else None
+    def keep_prompt_scores(self, scores: Scores) -> None:
+        self.prompt_scores.append(scores)
+        self.score_from = self.computed + 1 if self.computed + 1 < self.prompt_length else None
 
     def accept(self, run: list[int], scores: Scores | None, drafted: int) -> Output:
         """As much of the run as comes before its end."""
         if self.final_length == self.prompt_length:
             return self._output([], Finish("length"))
         tokens, sampling, finish = self.tokens, self.submit.sampling, None
-        before = len(tokens)
+        before = length = len(tokens)
         for token in run:
             tokens.append(token)
-            if len(tokens) == self.favoured_until:
+            length += 1
+            if length == self.favoured_until:
                 self.rank = self.submit.priority
-            if token in sampling.stop_token_ids:
-                finish = Finish("stop", matched=token)
+            if (stop := token in sampling.stop_token_ids) or length >= self.final_length:
+                finish = Finish("stop", matched=token) if stop else Finish("length")
+                run = run[: length - before]
                 break
-            if len(tokens) >= self.final_length:
-                finish = Finish("length")
-                break
-        self.furthest_chunk, given = 0, len(tokens) - before
+        self.furthest_chunk = 0
         if scores and sampling.scoring:
-            size = given * sampling.scoring.width * 4
+            size = len(run) * sampling.scoring.width * 4
             scores = Scores(scores.token_ids[:size], scores.logprobs[:size])
-        return self._output(run[:given], finish, scores, drafted)
+        return self._output(run, finish, scores, drafted)
 
     def failure(self, error: str, reason: Literal["error", "expired", "stuck"] = "error") -> Output:
         return self._output([], Finish(reason, error=error))
@@ -204,7 +207,12 @@ class Request:
     ) -> Output:
         submit, position = self.submit, len(self.tokens) - len(tokens) - self.prompt_length
         output = Output(
-            *(submit.id, submit.attempt, position, tokens, self.cached_tokens, finish),
+            submit.id,
+            submit.attempt,
+            position,
+            tokens,
+            self.cached_tokens,
+            finish,
             scores=scores,
             host_tokens=self.host_tokens,
             storage_tokens=self.storage_tokens,

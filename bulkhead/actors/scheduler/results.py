@@ -27,28 +27,26 @@ class Commit:
         seating.pages.release_displaced(flight.displaced_pages)
         self._note_loads(result)
         scored = {(each.index, each.position): each.scores for each in result.scored}
+        sound = not result.grammar_failures and NOT_FINITE not in unpack(result.tokens)
+        running, yielding = Phase.RUNNING, Phase.YIELDING
         parts = zip(flight.requests, flight.counts, result.by_row(), strict=True)
         for index, (request, count, run) in enumerate(parts):
-            drafted = count - 1 if index < flight.drafted else 0
-            start, rejected = request.computed, drafted + 1 - len(run)
-            request.computed += count - rejected
-            request.planned -= rejected
-            if request.phase is not Phase.RUNNING and request.phase is not Phase.YIELDING:
-                pass
-            elif index in result.grammar_failures and NOT_FINITE not in run:
-                error = result.grammar_failures[index]
-                self.outputs.append(request.grammar_failure(error, "stuck"))
-                request.phase = Phase.ENDED
-            elif run[0] == NOT_FINITE or index in result.grammar_failures:
-                self._taint(request)
-            elif start + count < len(request.tokens):
-                request.keep_prompt_scores(scored.get((index, request.score_from or 0)))
-                request.furthest_chunk = max(request.furthest_chunk, request.computed)
-                self._publish(request)
-            else:
-                request.keep_prompt_scores(scored.get((index, request.score_from or 0)))
-                self._give(request, run, scored.get((index, DRAWN)), drafted)
-            if request.phase is not Phase.RUNNING:
+            drafted = 0
+            if index < flight.drafted:
+                drafted = count - 1
+                request.planned -= count - len(run)
+                count = len(run)
+            request.computed += count
+            if request.phase is running or request.phase is yielding:
+                scores = scored.get((index, request.score_from)) if request.score_from else None
+                if scores and NOT_FINITE not in run:
+                    request.keep_prompt_scores(scores)
+                scores = scored.get((index, DRAWN)) if scored else None
+                if sound:
+                    self._progress(request, run, scores, drafted)
+                else:
+                    self._salvage(request, run, scores, drafted, result.grammar_failures.get(index))
+            if request.phase is not running:
                 seating.settle(request)
 
     def _note_loads(self, result: StepFinished) -> None:
@@ -59,29 +57,56 @@ class Commit:
             if not intact and loan.request.phase is not Phase.ENDED:
                 loan.request.phase = Phase.TAINTED
 
+    def _progress(
+        self, request: Request, run: list[int], scores: Scores | None, drafted: int
+    ) -> None:
+        if request.computed < len(request.tokens):
+            request.furthest_chunk = max(request.furthest_chunk, request.computed)
+        else:
+            self._give(request, run, scores, drafted)
+        pages = self._seating.pages
+        if pages.windows or request.computed >= (len(request.lease.nodes) + 1) * pages.page_size:
+            self._publish(request)
+
+    def _salvage(
+        self,
+        request: Request,
+        run: list[int],
+        scores: Scores | None,
+        drafted: int,
+        grammar_failure: str | None,
+    ) -> None:
+        """Something in the step has failed, if not this row."""
+        if NOT_FINITE in run:
+            # Plain steps would have given what came before it.
+            if grammar_failure is None and (finite := run[: run.index(NOT_FINITE)]):
+                self._give(request, finite, scores, drafted)
+            if request.phase is not Phase.ENDED:
+                self._taint(request)
+        elif grammar_failure is not None:
+            self.outputs.append(request.grammar_failure(grammar_failure, "stuck"))
+            request.phase = Phase.ENDED
+        else:
+            self._progress(request, run, scores, drafted)
+
     def _give(self, request: Request, run: list[int], scores: Scores | None, drafted: int) -> None:
         if request.tainted_at == len(request.tokens):  # so the fault lay in its KV, not in it
             self._seating.loads.discredit(request)
-        finite = run[: run.index(NOT_FINITE)] if NOT_FINITE in run else run
-        self.outputs.append(output := request.accept(finite, scores, drafted))
+        self.outputs.append(output := request.accept(run, scores, drafted))
         if output.finish is not None:
             request.phase = Phase.ENDED
-        if finite is run:
-            self._publish(request)
-        elif output.finish is None:
-            self._taint(request)
 
     def _publish(self, request: Request) -> None:
         seating, pages, lease = self._seating, self._seating.pages, request.lease
         published = len(lease.nodes)
         end = min(request.computed, len(request.tokens))  # a run may have been cut
         if displaced := pages.publish(lease, request.tokens, end):
-            request.pages_sent = min(request.pages_sent or 0, *displaced)
+            request.resend_pages(min(displaced))
             if self._newest:
                 self._newest.displaced_pages += displaced.values()
             else:
                 pages.release_displaced(displaced.values())
-        if nodes := lease.nodes[published:]:
+        if seating.offloads.occasions and (nodes := lease.nodes[published:]):
             seating.offloads.note(Occasion.COMPUTED, nodes)
             seating.offloads.note(Occasion.REUSED, (each for each in nodes if each.holders > 1))
         if pages.windows:

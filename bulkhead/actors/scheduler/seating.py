@@ -1,5 +1,6 @@
 """Who has a row and pages, who waits for them, and who must give them up."""
 
+import math
 from operator import attrgetter
 
 from bulkhead.actors.scheduler.loads import Loads
@@ -32,6 +33,8 @@ class Seating:
         self.seated: dict[Request, None] = {}
         """All that have a row, oldest first."""
         self.queue = Queue(config.scheduler.policy)
+        self.uncompiled: dict[Request, None] = {}
+        """Those of them that have a grammar, for which the executor is yet to be asked."""
         self._free_rows = list(reversed(range(config.limits.rows)))
         self._preemptions = 0
         self._blocked_rank: float | None = None
@@ -77,7 +80,7 @@ class Seating:
         if self.queue.favour_the_starved(self.now):
             self._blocked_rank = None
         blocked = self._blocked_rank
-        if not self.queue or (blocked is not None and all(e.rank >= blocked for e in self.seated)):
+        if not self.queue or (blocked is not None and self._lowest_rank() >= blocked):
             return
         self._blocked_rank = None
         prefilling = [each for each in self.seated if each.computed < len(each.tokens) - 1]
@@ -155,6 +158,7 @@ class Seating:
         if not leaving or request.computed < request.planned:
             return
         del self.seated[request]
+        self.uncompiled.pop(request, None)
         self._free_rows.append(request.row)
         self.pages.release(request.lease)
         self.loads.forget(request)
@@ -163,6 +167,10 @@ class Seating:
         if request.phase is not Phase.ENDED:
             request.phase = Phase.WAITING
             self.queue.add(request, self.now, front=True)
+
+    def ask_for_grammar(self, request: Request) -> None:
+        if request.submit.sampling.grammar:
+            self.uncompiled[request] = None
 
     def forget_pages(self, bad_pages: set[int]) -> int:
         """Has requests recompute from their first bad page. Returns how many tokens that is."""
@@ -211,11 +219,14 @@ class Seating:
         free, pages_for = self.pages.free, self._limits.pages_for
         for request in self.seated:
             keep = pages_for(max(request.planned + 1, len(request.tokens)))
-            if request.pages_sent is not None and keep < len(request.lease.pages):
-                request.pages_sent = min(request.pages_sent, keep)
+            if keep < len(request.lease.pages):
+                request.resend_pages(keep)
                 request.window_pages_sent = min(request.window_pages_sent, keep)
-            self.pages.release(request.lease, keep)
+                self.pages.release(request.lease, keep)
         return self.pages.free > free
+
+    def _lowest_rank(self) -> float:
+        return min(map(attrgetter("rank"), self.seated), default=math.inf)
 
     def _match(self, request: Request) -> list[Node]:
         return request.cached_prefix(self.pages)
@@ -243,6 +254,7 @@ class Seating:
         lease.landmarks = branch, (request.prompt_length - 1) // limits.page_size
         self.queue.serve(request, self.now)
         self.seated[request] = None
+        self.ask_for_grammar(request)
         request.phase, request.row, request.lease = Phase.RUNNING, self._free_rows.pop(), lease
         request.computed = request.planned = len(prefix) * limits.page_size
         request.planned_at = self.now
