@@ -37,11 +37,13 @@ def choose_speculation(flags: Namespace, target: ModelSpec, context_tokens: int)
         if block is not None:
             raise StartError("--speculative-num-draft-tokens needs --speculative-algorithm")
         return Speculation()
+    backoff = not flags.disable_speculative_backoff
     if algorithm == "ngram":
-        return Speculation(SpeculationConfig(), block or NGRAM_BLOCK)
+        return Speculation(SpeculationConfig(backoff=backoff), block or NGRAM_BLOCK)
     revision, weights = flags.speculative_draft_model_revision, flags.load_format != "dummy"
     checkpoint = find_model(path, revision, tokenizer=False, weights=weights)
     draft, trained = read_draft(str(checkpoint.folder), target, context_tokens)
     if block is not None and block > trained:
         log.warning("the draft was trained on blocks of %d, and does poorly on longer", trained)
-    return Speculation(SpeculationConfig(draft=draft), block or trained, checkpoint)
+    config = SpeculationConfig(draft=draft, backoff=backoff)
+    return Speculation(config, block or trained, checkpoint)
