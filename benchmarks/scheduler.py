@@ -1,11 +1,11 @@
 """The scheduler's CPU time for each step of decodes.
 
-    python benchmarks/scheduler.py [--steps 1000]
+    python benchmarks/scheduler.py [--steps 400]
 
 "core" is the time to commit one step and plan the next, with no I/O. "process" is all that a real
 scheduler process spends on a step, ZMQ's thread included, with this script playing every rank, the
 tokenizer and the gateway on real sockets. The prompts differ in length, so a sixteenth of the rows
-cross into a new page in each step.
+cross into a new page in each step. Each figure is the least of three runs.
 """
 
 import argparse
@@ -36,6 +36,7 @@ from bulkhead.messages.steps import Step, StepFinished, Verified, Verify
 from bulkhead.testing import make_config
 
 PAGE_SIZE, CONTEXT_TOKENS, PREFILL_TOKENS = 16, 8192, 8192
+ROUNDS = 3
 SCHEDULER, TOKENIZER, GATEWAY, EXECUTOR = range(1, 5)
 
 
@@ -146,11 +147,12 @@ def _cpu_s(process: psutil.Process) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=400)
     steps = parser.parse_args().steps
     table = [["rows", "ranks", "queued", "cached pages", "core, ms", "process, ms"]]
     for case in CASES:
-        seconds = core_s(case, steps), trio.run(process_s, case, steps)
+        rounds = [(core_s(case, steps), trio.run(process_s, case, steps)) for _ in range(ROUNDS)]
+        seconds = map(min, zip(*rounds, strict=True))
         table.append([*map(str, attrs.astuple(case)), *(f"{each * 1000:.2f}" for each in seconds)])
     print(columns(table))
 

@@ -1,4 +1,5 @@
 from collections import deque
+from itertools import chain
 
 from bulkhead.actors.scheduler.core import Scheduler
 from bulkhead.messages.base import Role, pack, unpack
@@ -84,11 +85,13 @@ class Rig:
         self.sent = [message for message in self.sent if not isinstance(message, kind)]
         return taken
 
-    def finish(self, tokens=None):
-        """Reports the oldest step. Requests draw `DRAWN` unless `tokens` says otherwise."""
+    def finish(self, tokens=None, **more):
+        """Reports the oldest step. Requests draw `DRAWN`, or the token or run in `tokens`."""
         step = self.steps.popleft()
         drawn = [(tokens or {}).get(id, DRAWN) for id in self._batches[step.number]]
-        self.tell(StepFinished(step.number, pack(drawn)))
+        runs = [each if isinstance(each, list) else [each] for each in drawn]
+        lengths = pack(map(len, runs[: step.drafted]))
+        self.tell(StepFinished(step.number, pack(chain(*runs)), runs=lengths, **more))
 
     def run(self, *requests):
         """Until no step is left. Returns the batches."""
@@ -115,7 +118,7 @@ class Rig:
     def promote(self):
         self.executor += 1
         self.take(Verify)
-        self.tell(PeerUp(Role.EXECUTOR, self.executor, self.pool_tokens))
+        self.tell(PeerUp(Role.EXECUTOR, self.executor, self.pool_tokens, self.config.block))
         [verify] = self.take(Verify)
         return verify
 
