@@ -67,7 +67,7 @@ class Clerk:
     async def run(self, mailbox: Mailbox[ToGateway], launch: Launch) -> None:
         self._mailbox, self._ledger = mailbox, Ledger(launch.config, launch.epoch)
         rows, queued = launch.config.limits.rows, launch.config.gateway.max_queued_requests
-        self._most_queued = min(queued, 4 * rows)
+        self._most_queued = min(queued, 4 * rows * launch.config.parallelism.replicas)
         mailbox.send(Role.SUPERVISOR, Ready())
         async for burst in mailbox:
             for message in burst:
@@ -94,8 +94,8 @@ class Clerk:
         """A batch of any size is fed to the ledger as it has room, and through any outage."""
         ledger = self._ledger
         while self._backlog and not ledger.outage:
-            task = self._backlog[0]
-            if ledger.live and ledger.live + task.choices > ledger.load.seats + self._most_queued:
+            task, room = self._backlog[0], ledger.replicas.seats + self._most_queued
+            if ledger.live and ledger.live + task.choices > room:
                 break
             if not self._backlog.popleft().withdrawn:
                 task.order = ledger.admit(task.call.prompts, task)

@@ -16,19 +16,18 @@ from typing import TypeAlias, assert_never
 from msgspec.structs import replace
 
 from bulkhead.gateway import admission
+from bulkhead.gateway.dispatch import Dispatch
 from bulkhead.gateway.orders import Cause, Client, Failure, Observer, Order, Prompt, Request
-from bulkhead.gateway.witness import Witness
+from bulkhead.gateway.replicas import Replicas
 from bulkhead.messages.base import Epoch, Outgoing, Role, unpack
 from bulkhead.messages.config import Config
-from bulkhead.messages.faults import Interrupted, Verdict
+from bulkhead.messages.faults import Verdict, conviction
 from bulkhead.messages.lifecycle import PeerDown, PeerUp, ServerStatus, Shutdown
 from bulkhead.messages.requests import (
-    Cancel,
     Decoded,
     Encoded,
     EncodeRefused,
     Finish,
-    Generate,
     Linked,
     Load,
     Output,
@@ -68,16 +67,15 @@ class Ledger:
         """`clock` only dates requests for reports. No decision depends on it."""
         self.observer = observer
         self.status = ServerStatus("starting")
-        self.load = Load(seats=config.limits.rows)
+        self.replicas = Replicas(config)
         self._config = config
         self._clock = clock
         self._ids = itertools.count(epoch << COUNTER_BITS)
         self._requests: dict[RequestId, Request] = {}
-        self._held: set[RequestId] = set()  # those that wait only to be handed over
         self._names: set[str] = set()
-        self._witness = Witness()
+        self._dispatch = Dispatch(self._requests, self.replicas)
+        self._witness = self._dispatch.witness
         self._shutdown: Shutdown | None = None
-        self._outgoing: list[Outgoing] = []
 
     @property
     def live(self) -> int:
@@ -86,17 +84,17 @@ class Ledger:
     @property
     def idle(self) -> bool:
         """It holds nothing, and waits for nobody."""
-        return not (self._requests or self._held or self._names) and self._witness.idle
+        return not (self._requests or self._names) and self._dispatch.idle
 
     @property
     def isolating(self) -> bool:
-        """A suspect has the peers to itself."""
-        return bool(self._witness.suspects)
+        """A suspect has the tokenizer to itself."""
+        return bool(self._witness.tokenizer.suspects)
 
     @property
     def unsubmitted(self) -> int:
-        """Live requests that the scheduler does not have."""
-        return sum(not (r.handed_over and r.tokens) for r in self._requests.values())
+        """Live requests that no scheduler has."""
+        return self.live - sum(len(replica.requests) for replica in self.replicas.each)
 
     @property
     def capacity_tokens(self) -> int:
@@ -109,6 +107,8 @@ class Ledger:
         """Why no order is accepted, if none is."""
         if self._shutdown is not None:
             return Failure(Cause.UNAVAILABLE, self._shutdown.error)
+        if reason := self.replicas.why_lost:
+            return Failure(Cause.UNAVAILABLE, reason)
         if self.status.state not in ("ready", "recovering"):
             return Failure(Cause.UNAVAILABLE, f"the server is {self.status.state}")
         return None
@@ -134,7 +134,7 @@ class Ledger:
                 if isinstance(prompt.source, bytes) and not (prompt.constraint or prompt.spell):
                     self._take_tokens(request, Encoded(request.id, prompt.source))
                 else:
-                    self._held.add(request.id)
+                    self._dispatch.hold(request)
         return order
 
     def cancel(self, order: Order) -> None:
@@ -153,22 +153,22 @@ class Ledger:
         match message:
             case Decoded():
                 date = self._clock()
-                if sum(map(self._record, message.outputs, itertools.repeat(date))):
-                    self._outgoing += [(Role.SUPERVISOR, m) for m in self._witness.saw_output(now)]
+                if news := [r for output in message.outputs if (r := self._record(output, date))]:
+                    self._dispatch.saw_output(news, now)
             case Load():
-                self.load = message
+                self.replicas.each[message.replica].load = message
             case Encoded() | EncodeRefused():
                 self._finish_encoding(message)
             case PeerUp() | Linked():
                 self._witness.saw_link(message)
             case PeerDown():
                 if message.role in (Role.TOKENIZER, Role.SCHEDULER):
-                    self._recall(message, now)
+                    self._dispatch.recall(message, now)
             case Verdict():
                 self._witness.saw_verdict(message)
                 self._fail_all(self._like(message.convicted), Failure(Cause.FAULT, message.error))
             case ServerStatus():
-                self.status = message
+                self._note_status(message)
             case Shutdown():
                 self._shutdown = message
                 self._fail_all(list(self._requests), Failure(Cause.UNAVAILABLE, message.error))
@@ -177,16 +177,19 @@ class Ledger:
 
     def advance(self, now: float) -> list[Outgoing]:
         """Hands over all that may be, and returns what there is to send."""
-        if not self._requests:
-            self._outgoing += [(Role.SUPERVISOR, m) for m in self._witness.end_stalls(now)]
-        if self._witness.may_hand_over:
-            suspects = self._witness.suspects
-            while suspects and suspects[0] not in self._requests:
-                del suspects[0]
-            for due in sorted(self._held.intersection(suspects[:1]) if suspects else self._held):
-                self._hand_over(self._requests[due])
-        outgoing, self._outgoing = self._outgoing, []
-        return outgoing
+        return self._dispatch.advance(self.capacity_tokens, now)
+
+    def _note_status(self, status: ServerStatus) -> None:
+        convicted = status.refusals.keys() - self.status.refusals.keys() - {""}
+        self.status = status
+        self.replicas.note_status(status)
+        # A scheduler ends only its own copies of a request that faulted its executor.
+        for request in list(self._requests.values()) if convicted else ():
+            if (fingerprint := request.prompt.fingerprint) in convicted:
+                error = conviction(status.refusals[fingerprint])
+                self._fail_all([request.id], Failure(Cause.FAULT, error))
+        if reason := self.replicas.why_lost:
+            self._fail_all(list(self._requests), Failure(Cause.UNAVAILABLE, reason))
 
     def _objection(self, prompts: Sequence[Prompt]) -> Failure | None:
         for prompt in prompts:
@@ -197,39 +200,23 @@ class Ledger:
                 return Failure(Cause.NAME_IN_USE, f"rid: {prompt.name!r} is in use", "rid")
         wanted = sum(prompt.choices for prompt in prompts)
         queue = self._config.gateway.max_queued_requests
-        if wanted > (most := self._config.limits.rows + queue):
+        if wanted > (most := self._config.limits.rows * len(self.replicas.each) + queue):
             reason = f"n: {wanted} choices in all are more than the {most} this server can hold"
             return Failure(Cause.INVALID, reason, "n")
-        if self.live + wanted > self.load.seats + queue:
+        if self.live + wanted > self.replicas.seats + queue:
             return Failure(Cause.UNAVAILABLE, f"the queue is full: {self.live} requests are live")
         return None
 
-    def _hand_over(self, request: Request) -> None:
-        self._held.remove(request.id)
-        request.handed_over = True
-        if request.tokens:
-            assert self._witness._scheduler is not None
-            generate = Generate(request.next_attempt(), request.text, self._witness._scheduler)
-            self._outgoing.append((Role.TOKENIZER, generate))
-        else:
-            self._outgoing.append((Role.TOKENIZER, request.encoding(self.capacity_tokens)))
-
-    def _hold(self, request: Request) -> None:
-        request.handed_over = False
-        self._held.add(request.id)
-
     def _finish_encoding(self, answer: Encoded | EncodeRefused) -> None:
         request = self._requests.get(answer.ticket)
-        if request is None or request.tokens:  # cancelled, or asked for twice around a death
+        if request is None or request.tokens:
             return
         if isinstance(answer, EncodeRefused):
             field = getattr(request.prompt.fields, answer.blame)
             self._fail(request.order, Failure.invalid(field, answer.reason))
             return
-        request.handed_over = False
-        self._held.discard(request.id)
-        if request.id in self._witness.suspects:
-            self._witness.suspects.remove(request.id)
+        self._dispatch.release(request)
+        self._witness.acquit(request.id)
         self._take_tokens(request, answer)
 
     def _take_tokens(self, first: Request, encoded: Encoded) -> None:
@@ -253,17 +240,18 @@ class Ledger:
             request.pieces = encoded.pieces
         order.unencoded -= 1
         if not order.unencoded:
-            self._held.update(request.id for request in order.requests)
+            for request in order.requests:
+                self._dispatch.hold(request)
             order.client.accepted(order.requests)
             for request in order.requests:
                 if request.aborting:
                     self._abort(request)
 
-    def _record(self, output: Output, now: float) -> bool:
-        """Whether the output was news."""
+    def _record(self, output: Output, now: float) -> Request | None:
+        """Its request, if the output was news."""
         request = self._requests.get(output.id)
         if request is None or not request.handed_over or output.attempt != request.attempt:
-            return False
+            return None
         if output.service is not None:
             request.note_service(output.service)
         if (finish := output.finish) is not None and finish.reason in _FAILURES:
@@ -271,13 +259,9 @@ class Ledger:
             constraint = request.prompt.fields.constraint or "tools"
             field = constraint if cause is Cause.INVALID else None
             self._fail(request.order, Failure(cause, finish.error or message, field))
-            return True
-        self._deliver(request, output, now)
-        if finish is None and output.tokens and request.id in self._witness.suspects:
-            self._witness.suspects.remove(request.id)
-            self._outgoing.append((Role.TOKENIZER, Cancel(request.id)))
-            self._hold(request)
-        return True
+        else:
+            self._deliver(request, output, now)
+        return request
 
     def _deliver(self, request: Request, output: Output, now: float) -> None:
         order = request.order
@@ -293,18 +277,12 @@ class Ledger:
                 order.client.completed()
 
     def _abort(self, request: Request) -> None:
-        self._withdraw(request)
+        self._dispatch.withdraw(request)
         last = Output(request.id, request.attempt, len(request.output), [], finish=Finish("abort"))
         self._deliver(request, last, self._clock())
 
-    def _withdraw(self, request: Request) -> None:
-        self._held.discard(request.id)
-        if request.handed_over and request.id in self._witness.suspects:
-            self._witness.withdrawn.append(request.involved)
-        if request.attempt >= 0:
-            self._outgoing.append((Role.TOKENIZER, Cancel(request.id)))
-
     def _forget(self, request: Request) -> None:
+        self._dispatch.release(request)
         del self._requests[request.id]
         if self.observer is not None:
             self.observer.ended(request)
@@ -317,7 +295,7 @@ class Ledger:
         for request in order.requests:
             if request.id in self._requests:
                 request.failure, request.ended_at = failure, self._clock()
-                self._withdraw(request)
+                self._dispatch.withdraw(request)
                 self._forget(request)
 
     def _fail(self, order: Order, failure: Failure) -> None:
@@ -334,16 +312,3 @@ class Ledger:
         live = self._requests
         refused = {live[each].prompt.fingerprint for each in convicted if each in live} - {""}
         return convicted + [each.id for each in live.values() if each.prompt.fingerprint in refused]
-
-    def _recall(self, death: PeerDown, now: float) -> None:
-        """Either death loses all that was handed over, since the survivor drops its half."""
-        lost = [request for request in self._requests.values() if request.handed_over]
-        involved = [r.involved for r in lost if r.tokens or death.role is Role.TOKENIZER]
-        involved += self._witness.withdrawn
-        self._outgoing.append((Role.SUPERVISOR, Interrupted(death.epoch, involved)))
-        for request in lost:
-            self._hold(request)
-        flowing = any(request.output for request in self._requests.values())
-        self._witness.saw_death(death, now, flowing=flowing)
-        if death.role is Role.SCHEDULER:
-            self.load = Load(seats=self._config.limits.rows)

@@ -78,6 +78,29 @@ class Failure:
         return cls(Cause.INVALID, f"{field}: {reason}", field)
 
 
+@attrs.define
+class Rounds:
+    """Totals of the steps that checked drafts."""
+
+    count: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    """Drafted tokens that were given. A round also gives one of its own."""
+
+    def add(self, output: Output) -> None:
+        self.count += 1
+        self.drafted += output.drafted
+        self.accepted += len(output.tokens) - 1
+
+    @property
+    def accept_length(self) -> float | None:
+        return 1 + self.accepted / self.count if self.count else None
+
+    @property
+    def accept_rate(self) -> float | None:
+        return self.accepted / self.drafted if self.count else None
+
+
 @attrs.define(eq=False)
 class Request:
     """Written by the ledger alone. Times are those of its clock; counts cover every attempt."""
@@ -105,12 +128,17 @@ class Request:
     reasoning_tokens: int = 0
     queued_s: float = 0.0
     preemptions: int = 0
+    rounds: Rounds = attrs.field(factory=Rounds)
     output: "array[int]" = attrs.field(factory=lambda: array("i"))
     finish: Finish | None = None
     failure: Failure | None = None
     """Of its order, if that failed while this was live."""
     attempt: int = -1
     """The latest that was submitted."""
+    replica: int | None = None
+    """Where that attempt was sent."""
+    answered: bool = False
+    """That attempt has given a token."""
     handed_over: bool = False
     """The peers are working on it, as far as the gateway knows."""
     aborting: bool = False
@@ -143,6 +171,7 @@ class Request:
 
     def next_attempt(self) -> Submit:
         self.attempt += 1
+        self.answered = False
         self._before_attempt = (self.queued_s, self.preemptions)
         return Submit(
             id=self.id,
@@ -168,7 +197,10 @@ class Request:
             self.first_token_at = now if output.tokens else None
         if output.reasoning_tokens:
             self.reasoning_tokens = output.reasoning_tokens
+        if output.drafted and output.tokens:
+            self.rounds.add(output)
         self.output.extend(output.tokens)
+        self.answered |= bool(output.tokens)
         if output.finish is not None:
             self.finish, self.ended_at = output.finish, now
 

@@ -1,63 +1,129 @@
-"""When the ledger may hand work over, and what it owes the supervisor after a peer's death."""
+"""Where the ledger may hand work over, and what it owes the supervisor after a peer's death.
+
+The tokenizer's death, and the isolation of its suspects, hold up everything. A scheduler's hold up
+only its own replica and the requests that were there.
+"""
+
+from collections.abc import Container, Iterable
 
 import attrs
 
+from bulkhead.gateway.orders import Request
 from bulkhead.messages.base import Epoch, Role
 from bulkhead.messages.faults import Involved, Resumed, Verdict
-from bulkhead.messages.lifecycle import PeerDown, PeerUp
+from bulkhead.messages.lifecycle import PeerUp
 from bulkhead.messages.requests import Linked, RequestId
 
 
-@attrs.define
-class Witness:
+@attrs.define(eq=False)
+class Post:
+    """The place of the tokenizer, or of one replica's scheduler, from one process to the next."""
+
+    epoch: Epoch | None = None
+    unjudged: set[Epoch] = attrs.field(factory=set)
     suspects: list[RequestId] = attrs.field(factory=list)
-    """While there are any, only the first may be at the peers."""
+    """While there are any, only the first may be there."""
     withdrawn: list[Involved] = attrs.field(factory=list)
-    """Suspects cancelled while at the peers, who have shown no sign of life since. One of these
-    may yet be the cause of a death, for which the next suspect must not be convicted."""
-    _scheduler: Epoch | None = None
-    _linked_to: Epoch | None = None
-    """The scheduler that the current tokenizer last said it reaches."""
-    _unjudged: set[Epoch] = attrs.field(factory=set)
-    _stalled_since: dict[Epoch, float] = attrs.field(factory=dict)
-    _last_output: float = 0.0
+    """Taken back during an isolation, with no sign of life from the peer since. One of these may
+    yet be the cause of a death, for which the next suspect must not be convicted."""
+    last_output: float = 0.0
 
     @property
-    def may_hand_over(self) -> bool:
-        linked = self._scheduler is not None and self._scheduler == self._linked_to
-        return linked and not self._unjudged
+    def manned(self) -> bool:
+        return self.epoch is not None and not self.unjudged
+
+    def accuse(self, ids: Iterable[RequestId]) -> None:
+        # Earlier suspects stay: a death during isolation says nothing about those still held.
+        self.suspects = list(dict.fromkeys([*self.suspects, *ids]))
+
+
+@attrs.frozen
+class _Stall:
+    since: float
+    requests: list[RequestId]
+    """It is over when one of these goes on, or when all have ended."""
+
+
+class Witness:
+    def __init__(self, replicas: int) -> None:
+        self.tokenizer = Post()
+        self.schedulers = [Post() for _ in range(replicas)]
+        self.posts = [self.tokenizer, *self.schedulers]
+        self._linked: set[Epoch] = set()
+        """The schedulers that the present tokenizer has said it reaches."""
+        self._stalls: dict[Epoch, _Stall] = {}
 
     @property
     def idle(self) -> bool:
-        return self.may_hand_over and not (self.suspects or self._stalled_since)
+        return not (self._stalls or any(post.unjudged or post.suspects for post in self.posts))
+
+    def reaches(self, replica: int) -> bool:
+        post = self.schedulers[replica]
+        return post.manned and post.epoch in self._linked
+
+    def replica_of(self, scheduler: Epoch) -> int:
+        return [post.epoch for post in self.schedulers].index(scheduler)
+
+    def suspects(self, request_id: RequestId) -> bool:
+        return any(request_id in post.suspects for post in self.posts)
+
+    def awaits_verdict(self, request: Request) -> bool:
+        return request.replica is not None and bool(self.schedulers[request.replica].unjudged)
 
     def saw_link(self, message: PeerUp | Linked) -> None:
         # The two come from different senders, so either may be first.
         if isinstance(message, Linked):
-            self._linked_to = message.scheduler
+            self._linked.add(message.scheduler)
         elif message.role is Role.SCHEDULER:
-            self._scheduler = message.epoch
+            self.schedulers[message.replica].epoch = message.epoch
+        elif message.role is Role.TOKENIZER:
+            self.tokenizer.epoch = message.epoch
 
-    def saw_death(self, death: PeerDown, now: float, *, flowing: bool) -> None:
-        if death.role is Role.TOKENIZER:
-            self._linked_to = None
-        elif death.epoch == self._scheduler:
-            self._scheduler = None
-        self._unjudged.add(death.epoch)
-        self.withdrawn.clear()
+    def saw_death(self, post: Post, dead: Epoch, stalled: list[Request], now: float) -> None:
+        self._linked = set() if post is self.tokenizer else self._linked - {dead}
+        post.epoch = None
+        post.unjudged.add(dead)
+        post.withdrawn.clear()
         # A hang is noticed late, and the clients have been waiting since their last token.
-        self._stalled_since[death.epoch] = self._last_output if flowing else now
+        since = post.last_output if any(request.output for request in stalled) else now
+        self._stalls[dead] = _Stall(since, [request.id for request in stalled])
 
     def saw_verdict(self, verdict: Verdict) -> None:
-        self._unjudged.discard(verdict.dead)
-        # Earlier suspects stay: a death during isolation says nothing about those still held.
-        self.suspects = list(dict.fromkeys([*self.suspects, *verdict.isolate]))
+        for post in self.posts:
+            if verdict.dead in post.unjudged:
+                post.unjudged.remove(verdict.dead)
+                post.accuse(verdict.isolate)
 
-    def saw_output(self, now: float) -> list[Resumed]:
-        self._last_output = now
-        self.withdrawn.clear()
-        return self.end_stalls(now)
+    def saw_withdrawal(self, request: Request) -> None:
+        for post in self._posts_of(request):
+            post.withdrawn.append(request.involved)
 
-    def end_stalls(self, now: float) -> list[Resumed]:
-        stalls, self._stalled_since = self._stalled_since, {}
-        return [Resumed(dead, (now - since) * 1000) for dead, since in stalls.items()]
+    def saw_output(self, requests: list[Request], now: float) -> list[Resumed]:
+        """Of one step, and so of one replica."""
+        for post in self._posts_of(requests[0]):
+            post.last_output = now
+            post.withdrawn.clear()
+        ids = {request.id for request in requests} if self._stalls else set()
+        over = [dead for dead, stall in self._stalls.items() if not ids.isdisjoint(stall.requests)]
+        return self._end_stalls(over, now)
+
+    def acquit(self, request_id: RequestId) -> None:
+        for post in self.posts:
+            post.suspects = [each for each in post.suspects if each != request_id]
+
+    def keep_only(self, live: Container[RequestId], now: float) -> list[Resumed]:
+        """Waits no longer for requests that have ended."""
+        for post in self.posts:
+            while post.suspects and post.suspects[0] not in live:
+                del post.suspects[0]
+        stalls = self._stalls.items()
+        over = [dead for dead, stall in stalls if not any(each in live for each in stall.requests)]
+        return self._end_stalls(over, now)
+
+    def _end_stalls(self, deaths: list[Epoch], now: float) -> list[Resumed]:
+        return [Resumed(dead, (now - self._stalls.pop(dead).since) * 1000) for dead in deaths]
+
+    def _posts_of(self, request: Request) -> list[Post]:
+        if request.replica is None:
+            return [self.tokenizer]
+        return [self.tokenizer, self.schedulers[request.replica]]

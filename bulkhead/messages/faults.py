@@ -100,10 +100,12 @@ class Verdict(Message, frozen=True):
 
     @property
     def error(self) -> str:
-        """What a convicted request's client is told."""
-        return (
-            f"this request repeatedly faulted the server and was ended (incident {self.incident})"
-        )
+        return conviction(self.incident)
+
+
+def conviction(incident: str) -> str:
+    """What a convicted request's client is told."""
+    return f"this request repeatedly faulted the server and was ended (incident {incident})"
 
 
 class Resumed(Message, frozen=True):

@@ -229,6 +229,14 @@ class ToolCallDelta(Record, frozen=True):
     arguments: str = ""
 
 
+class Share(Record, frozen=True):
+    """What one token of a run adds to the reply."""
+
+    text: str
+    reasoning: str
+    tool_calls: tuple[ToolCallDelta, ...]
+
+
 class Service(Record, frozen=True):
     """How an attempt has fared in the scheduler."""
 
@@ -263,6 +271,9 @@ class Output(Record, frozen=True):
     """These two are the parts of `cached_tokens` that came from below the device."""
     drafted: int = 0
     """How many drafted tokens the step checked. All but the last of `tokens` were among them."""
+    shares: tuple[Share, ...] = ()
+    """Filled in by the tokenizer, one for each token, for a run that is parsed or scored. Some
+    formats need the order of its parts, and which scores belong to which."""
 
 
 class Sampled(Message, frozen=True):

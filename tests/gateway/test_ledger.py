@@ -204,16 +204,17 @@ def test_a_new_tokenizer_must_link_for_itself():
     desk = Desk()
     desk.admit("a", "text")
     assert desk.kill(Role.TOKENIZER) == [Interrupted(1, [Involved(FIRST, "a", "#a", -1, 0)])]
-    assert desk.tell(PeerUp(Role.TOKENIZER, 3), Verdict(1)) == []
-    assert desk.tell(Linked(2)) == [Encode(FIRST, "text")]
+    assert desk.tell(PeerUp(Role.TOKENIZER, 3), Verdict(1)) == [Encode(FIRST, "text")]
+    assert desk.tell(Encoded(FIRST, IDS)) == []
+    assert submits(desk.tell(Linked(2))) == [(FIRST, 0, [])]
 
 
 def test_a_prompt_being_encoded_is_no_suspect_in_the_schedulers_death():
     desk = Desk()
     desk.admit("a", "text")
-    assert desk.kill(Role.SCHEDULER) == [Interrupted(2, [])]
-    assert desk.replace(Role.SCHEDULER) == [Encode(FIRST, "text")]
-    assert submits(desk.tell(Encoded(FIRST, IDS), Encoded(FIRST, IDS))) == [(FIRST, 0, [])]
+    assert desk.kill(Role.SCHEDULER) == [Interrupted(2, []), Resumed(2, 0.0)]
+    assert desk.tell(Encoded(FIRST, IDS)) == []
+    assert submits(desk.replace(Role.SCHEDULER)) == [(FIRST, 0, [])]
 
 
 def test_a_gap_in_the_positions_is_a_broken_invariant():
@@ -260,7 +261,7 @@ def test_suspects_run_alone_and_only_the_guilty_one_fails():
     assert "inc-1" in desk.failure("b").message
 
     sent = desk.tell(token(c, 1, 0), token(c, 1, 1))  # the second crossed the Cancel
-    assert sent[0] == Cancel(c)
+    assert sent[:3] == [Resumed(1, 0.0), Resumed(3, 0.0), Cancel(c)]
     assert submits(sent) == [(a, 0, []), (c, 2, [100]), (late, 0, [])]
 
 

@@ -181,7 +181,7 @@ class Model:
         router = Router(self.vocabulary)
         router.receive(PeerUp(Role.SCHEDULER, 1))
         submit = Submit(7, 0, pack([1]), pack(earlier), sampling or Sampling(10**6))
-        router.receive(Generate(submit, TextOptions(parsing=parsing, **options)))
+        router.receive(Generate(submit, TextOptions(parsing=parsing, **options), 1))
         outputs = []
         for count, group in enumerate(groups, start=1):
             output = Output(7, 0, 0, group, finish=finish if count == len(groups) else None)

@@ -3,6 +3,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 import trio
+from msgspec.structs import replace
 
 from bulkhead.actors.tokenizer.actor import HUGE_CHARS, INLINE_CHARS, TOKENIZER
 from bulkhead.actors.tokenizer.encoder import Encoder
@@ -44,11 +45,12 @@ async def linked(folder):
 
 
 def generate(id, attempt=0, output=(), stop=()):
-    return Generate(Submit(id, attempt, pack([A]), pack(output), Sampling(9)), TextOptions(stop))
+    submit = Submit(id, attempt, pack([A]), pack(output), Sampling(9))
+    return Generate(submit, TextOptions(stop), scheduler=0)
 
 
 async def submit(gateway, scheduler, *requests):
-    gateway.send(*requests)
+    gateway.send(*(replace(request, scheduler=scheduler.epoch) for request in requests))
     for request in requests:
         assert await scheduler.expect(Submit) == request.submit
 
@@ -84,7 +86,7 @@ async def test_a_stop_string_ends_the_request_at_both_ends(save):
 async def test_only_the_highest_attempt_counts(save):
     async with linked(save()) as (_, gateway, scheduler):
         await submit(gateway, scheduler, generate(1), generate(1, 2, [A, B], stop=("bc",)))
-        gateway.send(generate(1, attempt=1))
+        gateway.send(replace(generate(1, attempt=1), scheduler=scheduler.epoch))
         await submit(gateway, scheduler, generate(2))
         scheduler.send(Sampled([Output(1, 0, 2, [C]), Output(1, 2, 2, [A])]))
         assert await gateway.expect(Decoded) == Decoded([Output(1, 2, 2, [A], text="ba")])
@@ -116,6 +118,28 @@ async def test_requests_are_resumed_on_a_new_scheduler(save):
         await submit(gateway, successor, generate(1, 1, [A]))
         successor.send(Sampled([Output(2, 0, 0, [A]), Output(1, 1, 1, [B])]))
         assert await gateway.expect(Decoded) == Decoded([Output(1, 1, 1, [B], text="b")])
+
+
+async def test_each_request_stays_with_its_own_scheduler(save):
+    async with linked(save()) as (stage, gateway, first):
+        second = stage.add_peer(Role.SCHEDULER)
+        assert await gateway.expect(Linked) == Linked(second.epoch)
+        await submit(gateway, first, generate(1), generate(2))
+        await submit(gateway, second, generate(3), generate(4), generate(1, 1))
+        assert await first.expect(Cancel) == Cancel(1)
+        gateway.send(Cancel(3))
+        assert await second.expect(Cancel) == Cancel(3)
+        first.send(Sampled([Output(1, 0, 0, [A]), Output(2, 0, 0, [B])]))
+        assert await gateway.expect(Decoded) == Decoded([Output(2, 0, 0, [B], text="b")])
+
+        stage.retire(first)
+        successor = stage.add_peer(Role.SCHEDULER)
+        await gateway.expect(Linked)
+        gateway.send(replace(generate(5), scheduler=first.epoch))
+        await submit(gateway, successor, generate(6))
+        second.send(Sampled([Output(2, 0, 1, [A]), Output(4, 0, 0, [C])]))
+        assert await gateway.expect(Decoded) == Decoded([Output(4, 0, 0, [C], text="c")])
+        assert first.unread == second.unread == successor.unread == []
 
 
 async def test_prompts_of_every_size_are_answered(save):

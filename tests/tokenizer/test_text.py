@@ -64,7 +64,7 @@ class Vocabulary:
         router = Router(self.ours)
         router.receive(PeerUp(Role.SCHEDULER, 1))
         submit = Submit(7, 0, pack(prompt), pack(earlier), Sampling(10**6))
-        router.receive(Generate(submit, TextOptions(**options)))
+        router.receive(Generate(submit, TextOptions(**options), 1))
         outputs, position = [], len(earlier)
         for count, group in enumerate(groups, start=1):
             output = Output(7, 0, position, group, finish=finish if count == len(groups) else None)
@@ -222,7 +222,7 @@ def test_scores_are_spelled_and_cut_with_their_tokens(smol):
     router = Router(smol.ours)
     router.receive(PeerUp(Role.SCHEDULER, 1))
     submit = Submit(7, 0, pack([1, 2]), b"", Sampling(9, scoring=Scoring(top=1, prompt_from=1)))
-    router.receive(Generate(submit, TextOptions(stop=("tw",))))
+    router.receive(Generate(submit, TextOptions(stop=("tw",)), 1))
     scores = Scores(pack([one, 187, two, 2, three, 1]), bytes(range(24)))
     prompt_scores, service = Scores(pack([2, one]), bytes(8)), Service(0.5, 1)
     sampled = Output(7, 0, 0, tokens, scores=scores, prompt_scores=prompt_scores, service=service)

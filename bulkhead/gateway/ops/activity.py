@@ -70,7 +70,7 @@ class Activity:
 
     @property
     def waiting(self) -> int:
-        return self._ledger.load.waiting + self._ledger.unsubmitted
+        return self._ledger.replicas.load.waiting + self._ledger.unsubmitted
 
     @property
     def throughput(self) -> float:
@@ -86,7 +86,7 @@ class Activity:
             self._sample()
 
     def _sample(self) -> None:
-        then, now, load = self._recent[-1], _Totals.of(self._meters), self._ledger.load
+        then, now, load = self._recent[-1], _Totals.of(self._meters), self._ledger.replicas.load
         self.samples.append(
             Sample(
                 time=time.time(),

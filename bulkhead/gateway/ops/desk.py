@@ -51,8 +51,9 @@ class Desk:
             case Decoded():
                 self._probes.decoded(message)
             case Load():
-                self._probes.load_changed(self._ledger.load, message)
-                self._meters.load_changed(self._ledger.load, message)
+                before = self._ledger.replicas.each[message.replica].load
+                self._probes.load_changed(before, message)
+                self._meters.load_changed(before, message)
             case IncidentsChanged():
                 for incident in message.incidents:
                     self._incidents.note(incident)

@@ -75,7 +75,7 @@ class Metrics:
 
     # fmt: off
     def _traffic(self) -> Iterator[Metric]:
-        load, meters, activity = self._ledger.load, self._meters, self._activity
+        load, meters, activity = self._ledger.replicas.load, self._meters, self._activity
         page, ended = self._config.limits.page_size, meters.outcomes
         recently = f"over the last {RECENT_SAMPLES} s"
         for name, about, value in [

@@ -54,7 +54,7 @@ class Reports:
     # fmt: on
 
     async def _status(self, exchange: Exchange) -> None:
-        config, status, load = self._launch.config, self._ledger.status, self._ledger.load
+        config, status, load = self._launch.config, self._ledger.status, self._ledger.replicas.load
         report = StatusReport(
             state=status.state,
             actors=status.actors,

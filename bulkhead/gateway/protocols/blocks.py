@@ -12,9 +12,11 @@ from typing import Literal, TypeAlias
 
 import attrs
 from msgspec.json import encode
+from msgspec.structs import replace
 
 from bulkhead.gateway.bodies import Fields
 from bulkhead.gateway.orders import Request
+from bulkhead.gateway.protocols.scores import slices
 from bulkhead.messages.requests import Output
 
 Kind: TypeAlias = Literal["reasoning", "text", "call"]
@@ -50,12 +52,12 @@ class BlockFormat(abc.ABC):
         [self._request] = requests
 
     def keep(self, request: Request, output: Output) -> None:
-        for block, text in self._runs(output):
+        for block, text in self._runs_in_order(output):
             self._grow(block, text)
 
     def event(self, request: Request, output: Output, congested: bool) -> bytes:
         events = [] if output.position else [self._start()]
-        for block, text in self._runs(output):
+        for block, text in self._runs_in_order(output):
             if not block.parts:
                 if block.index:
                     events.append(self._close(self._blocks[block.index - 1]))
@@ -71,8 +73,19 @@ class BlockFormat(abc.ABC):
     def _grow(self, block: Block, text: str) -> None:
         block.parts.append(text)
 
+    def _runs_in_order(self, output: Output) -> Iterator[tuple[Block, str]]:
+        if not output.shares:
+            yield from self._runs(output)
+            return
+        width = len(output.scores.pieces) // len(output.shares) if output.scores else 1
+        scores = slices(output.scores, width, entries=width)
+        for share in output.shares:
+            said = replace(output, text=share.text, reasoning=share.reasoning)
+            own = output.scores and next(scores)
+            yield from self._runs(replace(said, tool_calls=share.tool_calls, scores=own))
+
     def _runs(self, output: Output) -> Iterator[tuple[Block, str]]:
-        """An output does not order its parts, but an open call must end before anything else."""
+        """A token does not order its parts, but an open call must end before anything else."""
         fresh = [delta for delta in output.tool_calls if delta.index not in self._calls]
         for delta in output.tool_calls:
             if delta.index in self._calls:

@@ -11,7 +11,7 @@ from msgspec.json import encode
 from bulkhead.gateway.bodies import Fields
 from bulkhead.gateway.errors import HttpError
 from bulkhead.gateway.orders import Request
-from bulkhead.gateway.protocols.usage import Usage, timings
+from bulkhead.gateway.protocols.usage import Usage, predictions, timings
 from bulkhead.gateway.replies import DONE, event
 from bulkhead.messages.requests import Output
 
@@ -90,12 +90,13 @@ class ChoicesFormat:
 
     def _accounts(self) -> Fields:
         used = Usage.of(self._requests)
+        details = {"reasoning_tokens": used.reasoning, **predictions(self._requests)}
         usage = {
             "prompt_tokens": used.prompt,
             "completion_tokens": used.output,
             "total_tokens": used.prompt + used.output,
             "prompt_tokens_details": used.cache_details,
-            "completion_tokens_details": {"reasoning_tokens": used.reasoning},
+            "completion_tokens_details": details,
         }
         return {"usage": usage, "timings": timings(self._requests)}
 

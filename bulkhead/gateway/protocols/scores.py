@@ -40,12 +40,12 @@ def scoring_for(request: Request) -> Scoring:
     return scoring
 
 
-def slices(scores: Scores | None, width: int) -> Iterator[Scores]:
+def slices(scores: Scores | None, width: int, entries: int = SLICE_ENTRIES) -> Iterator[Scores]:
     """Few enough positions at a time that the objects made for them die before any collection.
 
     There is always one slice, even if it is empty.
     """
-    scores, step = scores or Scores(b"", b""), width * max(SLICE_ENTRIES // width, 1)
+    scores, step = scores or Scores(b"", b""), width * max(entries // width, 1)
     for start in range(0, len(scores.pieces) or 1, step):
         words = slice(4 * start, 4 * (start + step))
         pieces = scores.pieces[start : start + step]

@@ -40,6 +40,18 @@ class Usage:
         return {"cached_tokens": self.cached, **parts}
 
 
+def predictions(requests: Sequence[Request]) -> Fields:
+    """OpenAI's counts of drafted tokens, if there were any."""
+    drafted = sum(request.rounds.drafted for request in requests)
+    accepted = sum(request.rounds.accepted for request in requests)
+    if not drafted:
+        return {}
+    return {
+        "accepted_prediction_tokens": accepted,
+        "rejected_prediction_tokens": drafted - accepted,
+    }
+
+
 def timings(requests: Sequence[Request]) -> Fields:
     """Of requests that have ended: seconds from their arrival, which is the same for all."""
     arrived = requests[0].arrived_at

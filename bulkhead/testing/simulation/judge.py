@@ -56,7 +56,7 @@ class Judge:
             assert each.controller.idle, "something is left in the cache controller"
         assert server.supervisor.idle, "something is left in the supervisor"
         assert not any(each.roster.waiting for each in server.children.values() if each.running)
-        load = gateway.ledger.load
+        load = gateway.ledger.replicas.each[0].load
         assert load == scheduler.scheduler.load, "the gateway's counts are stale"
         assert load.used_pages == 0, "pages are in use at idle"
         assert gateway.ledger.status.state == "ready", f"it is {gateway.ledger.status.state}"
@@ -109,15 +109,10 @@ class Judge:
         [name] = incidents[incident_id].convicted
         verdicts = self._server.verdicts.values()
         [end] = [self._world.ends[each.dead] for each in verdicts if each.incident == incident_id]
-        # `Generate` does not name the scheduler it is meant for. So one that is slower than a
-        # restart reaches the successor, unknown to the gateway, which thinks a suspect is alone.
-        stale = end.role is not Role.EXECUTOR and self._world.scenario.slow_share
-        assert stale or not end.culprits, f"{client} was convicted of what another request did"
+        assert not end.culprits, f"{client} was convicted of what another request did"
         assert end.kind is not FaultKind.STOPPED, f"{client} was convicted of a SIGSTOP"
         caught = [i for i in incidents.values() if name in i.requests and i.kind != FaultKind.NAN]
         assert len(caught) >= DEATHS_TO_CONVICT, f"{client} was convicted too soon"
-        if end.culprits:
-            return "convicted by a stale submission"
         broken = self._world.scenario.broken_rung
         return "convicted by a broken feature" if broken else "convicted by bad luck"
 
