@@ -171,10 +171,10 @@ def take_slots_back_from_storage_before_it_has_exited(monkeypatch):
 def start_a_controller_before_the_old_storage_has_exited(monkeypatch):
     def reconcile(original, tiers, config, now):
         original(tiers, config, now)
-        crew = tiers._crew
-        only_storage_left = crew.all(Role.STORAGE) and not crew.all(Role.CACHE_CONTROLLER)
-        if config.tiers and crew.memory and only_storage_left:
-            crew.spawn(Role.CACHE_CONTROLLER, config, now)
+        squad, memory = tiers._squad, tiers._memory
+        only_storage_left = squad.all(Role.STORAGE) and not squad.all(Role.CACHE_CONTROLLER)
+        if config.tiers and memory and only_storage_left:
+            squad.spawn(Role.CACHE_CONTROLLER, memory.for_controller(config), now)
 
     wrap(monkeypatch, Tiers, "reconcile", reconcile)
 

@@ -2,12 +2,13 @@ import signal
 
 from msgspec.structs import replace
 
+from bulkhead.actors.supervisor.child import State
 from bulkhead.actors.supervisor.core import Supervisor
-from bulkhead.actors.supervisor.crew import State
 from bulkhead.actors.supervisor.effects import Exit, Kill, Send, Spawn, Store
 from bulkhead.messages.base import OPERATOR_EPOCH, Role
 from bulkhead.messages.faults import Faulted, FaultKind, Interrupted, Involved, Verdict
 from bulkhead.messages.lifecycle import HeldMemory, Ready, ServerStatus
+from bulkhead.messages.parallelism import Parallelism
 from bulkhead.testing import make_config
 
 MEMORY = HeldMemory(weight_bytes=1, pool_bytes=1, pool_tokens=640, tied_head=False)
@@ -22,12 +23,15 @@ def involved(id, reached=0):
 class Rig:
     """A supervisor's core, and all the effects that it has asked for."""
 
-    def __init__(self, *, executor=None, tiers=None, start=True, **settings):
-        config = replace(make_config(executor=executor or {}, supervisor=settings), tiers=tiers)
+    def __init__(self, *, executor=None, tiers=None, layout=None, start=True, **settings):
+        config = make_config(executor=executor or {}, supervisor=settings)
+        config = replace(config, tiers=tiers, parallelism=Parallelism(**layout or {}))
         self.now, self.effects = 0.0, []
         self.supervisor = Supervisor(config, 77, 1_700_000_000.0, self.now)
         self.wait(0)
         if start:
+            for node in range(1, config.parallelism.nodes):
+                self.join(node, kept_memory=False)
             self.settle()
 
     def all(self, kind):
@@ -37,12 +41,20 @@ class Rig:
         sends = [send for send in self.all(Send) if to in (None, send.to)]
         return [send.message for send in sends if isinstance(send.message, kind)]
 
-    def epochs(self, role, state=State.READY):
-        return [child.epoch for child in self.supervisor.crew.all(role, state)]
+    def children(self, role, state=State.READY, replica=None):
+        alike = [c for c in self.supervisor.crew.children if (c.role, c.state) == (role, state)]
+        return [child for child in alike if replica is None or child.replica in (replica, None)]
 
-    def the(self, role, state=State.READY):
-        [epoch] = self.epochs(role, state)
+    def epochs(self, *which, **where):
+        return [child.epoch for child in self.children(*which, **where)]
+
+    def the(self, *which, **where):
+        [epoch] = self.epochs(*which, **where)
         return epoch
+
+    def group(self, *which, **where):
+        [child] = self.children(*which, **where)
+        return [process.epoch for process in child.processes]
 
     def order(self, epoch):
         return next(order for order in self.all(Spawn) if order.epoch == epoch)
@@ -76,7 +88,8 @@ class Rig:
 
     def ready(self, epoch):
         order = self.order(epoch)
-        memory = replace(MEMORY, host_pages=HOST_PAGES if order.config.tiers else 0)
+        memory = replace(MEMORY, weights_digest=b"r" * order.config.rank)
+        memory = replace(memory, host_pages=HOST_PAGES if order.config.tiers else 0)
         self.tell(epoch, Ready(memory if order.role is Role.STANDBY and not order.memory else None))
 
     def reap(self, epoch, status=-signal.SIGKILL):
@@ -85,22 +98,35 @@ class Rig:
 
     def settle(self):
         """Lets the killed exit and the new become ready, until there are none of either."""
-        children = self.supervisor.crew.children
-        while child := next((c for c in children.values() if c.state is not State.READY), None):
-            (self.ready if child.state is State.STARTING else self.reap)(child.epoch)
+        processes = self.supervisor.crew.processes.values()
+        while due := [(c, p) for c, p in processes if c.state is State.STOPPING or not p.ready]:
+            child, process = due[0]
+            (self.reap if child.state is State.STOPPING else self.ready)(process.epoch)
+
+    def join(self, node, kept_memory=True):
+        self.supervisor.node_joined(node, kept_memory, self.now)
+        self.wait(0)
+
+    def lose(self, node):
+        self.supervisor.node_lost(node, "it is silent", self.now)
+        self.wait(0)
 
     def fault(self, epoch, kind=FaultKind.ILLEGAL_ACCESS, **more):
         self.tell(epoch, Faulted(kind, f"a test's {kind}", **more))
         return epoch
 
     def testify(self, dead, *requests, witness=Role.SCHEDULER, **more):
-        self.tell(self.the(witness), Interrupted(dead, list(requests), **more))
+        replica = self.order(dead).config.replica
+        self.tell(self.the(witness, replica=replica), Interrupted(dead, list(requests), **more))
         return self.sent(Verdict)[-1]
 
-    def crash(self, *requests, role=Role.EXECUTOR, kind=FaultKind.ILLEGAL_ACCESS, **more):
+    def crash(
+        self, *requests, role=Role.EXECUTOR, kind=FaultKind.ILLEGAL_ACCESS, replica=0, **more
+    ):
         """One whole death, with these requests in flight. Returns the verdict."""
         witness = Role.SCHEDULER if role is Role.EXECUTOR else Role.GATEWAY
-        verdict = self.testify(self.fault(self.the(role), kind), *requests, witness=witness, **more)
+        dead = self.fault(self.the(role, replica=replica), kind)
+        verdict = self.testify(dead, *requests, witness=witness, **more)
         self.settle()
         return verdict
 

@@ -1,6 +1,6 @@
 import pytest
 
-from bulkhead.actors.supervisor.crew import State
+from bulkhead.actors.supervisor.child import State
 from bulkhead.actors.supervisor.effects import Exit
 from bulkhead.messages.base import Role
 from bulkhead.messages.lifecycle import Drained, MakeWay, Restart, Shutdown, StartRefused, Stop

@@ -1,7 +1,8 @@
 import pytest
 from msgspec.structs import replace
 
-from bulkhead.actors.supervisor.crew import TAKEOVER_HEAD_START_S, State
+from bulkhead.actors.supervisor.child import State
+from bulkhead.actors.supervisor.crew import TAKEOVER_HEAD_START_S
 from bulkhead.actors.supervisor.effects import Kill, Spawn
 from bulkhead.messages.base import Role
 from bulkhead.messages.config import Rung

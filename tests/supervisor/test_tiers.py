@@ -3,7 +3,7 @@ import signal
 import pytest
 
 from bulkhead.actors.supervisor.backoff import LONGEST_WAIT_S, Backoff
-from bulkhead.actors.supervisor.crew import State
+from bulkhead.actors.supervisor.child import State
 from bulkhead.actors.supervisor.effects import Spawn
 from bulkhead.messages.base import Role
 from bulkhead.messages.config import Rung, StorageConfig, TiersConfig

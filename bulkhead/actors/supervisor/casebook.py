@@ -7,9 +7,11 @@ import attrs
 from msgspec.structs import replace
 
 from bulkhead.actors.supervisor.causes import likely_cause
-from bulkhead.actors.supervisor.crew import Crew
+from bulkhead.actors.supervisor.child import RANKED_ROLES, Cause, Child
+from bulkhead.actors.supervisor.crew import Squad
 from bulkhead.actors.supervisor.effects import Effect, Store
 from bulkhead.messages.base import Role
+from bulkhead.messages.config import Config
 from bulkhead.messages.faults import Faulted, FaultKind, Incident, NonFiniteSeen, Resumed
 from bulkhead.messages.lifecycle import MAX_INCIDENTS, IncidentsChanged
 
@@ -18,7 +20,7 @@ log = logging.getLogger(__name__)
 
 @attrs.define
 class Casebook:
-    _crew: Crew
+    _front: Squad
     _effects: list[Effect]
     _server_id: str
     """Keeps apart the records of servers that share a state directory."""
@@ -26,14 +28,63 @@ class Casebook:
     incidents: dict[str, Incident] = attrs.field(factory=dict)
     _count: int = 0
 
-    def draft(self, role: Role, fault: Faulted, action: str, now: float) -> Incident:
+    def draft(self, dead: Child, cause: Cause, action: str, now: float) -> Incident:
+        rank = cause.process.config.rank if dead.role in RANKED_ROLES else None
+        incident = self._draft(dead.role, cause.fault, action, now)
+        return replace(incident, replica=dead.replica, rank=rank, node=cause.process.node)
+
+    def draft_for_node(
+        self, node: int, replicas: list[int], why: str, action: str, now: float
+    ) -> Incident:
+        fault = Faulted(FaultKind.NODE_LOST, f"node {node} is lost: {why}")
+        incident = self._draft(Role.SUPERVISOR, fault, action, now)
+        return replace(incident, replica=replicas[0] if len(replicas) == 1 else None, node=node)
+
+    def file(self, incident: Incident) -> None:
+        if filed := self.incidents.get(incident.id):  # by another replica of the same node
+            requests = list(dict.fromkeys(filed.requests + incident.requests))
+            self._keep(replace(filed, requests=requests))
+            return
+        places = {"replica": incident.replica, "rank": incident.rank, "node": incident.node}
+        where = "".join(f" {name} {number}" for name, number in places.items() if number)
+        step = "" if incident.step is None else f" in step {incident.step}"
+        log.warning(
+            "incident %s: %s%s %s%s, %d requests affected: %r; %s",
+            *(incident.id, incident.actor, where, incident.kind, step, len(incident.requests)),
+            *(incident.error, incident.action),
+        )
+        self._keep(incident)
+
+    def add_stall(self, incident_id: str, report: Resumed) -> None:
+        if incident := self.incidents.get(incident_id):
+            stall_ms = max(round(report.stall_ms, 1), incident.stall_ms or 0.0)
+            recomputed = incident.recomputed_tokens + report.recomputed_tokens
+            self._keep(replace(incident, stall_ms=stall_ms, recomputed_tokens=recomputed))
+
+    def non_finite(self, config: Config, seen: NonFiniteSeen, now: float) -> None:
+        fault = Faulted(FaultKind.NAN, "logits were not finite", step=seen.step)
+        actions = ["retried from recomputed KV"] * bool(seen.retried)
+        actions += ["failed after a retry"] * bool(seen.failed)
+        incident = replace(
+            self._draft(Role.EXECUTOR, fault, "; ".join(actions), now),
+            replica=config.replica,
+            rank=0 if config.parallelism.ranks == 1 else None,  # collectives spread it to all
+            node=config.node,
+            requests=seen.retried + seen.failed,
+            convicted=seen.failed,
+            batch=seen.shape,
+            stall_ms=0,
+        )
+        self.file(incident)
+
+    def _draft(self, role: Role, fault: Faulted, action: str, now: float) -> Incident:
         self._count += 1
         time = datetime.fromtimestamp(self._unix_time_at_zero + now, UTC)
         return Incident(
             id=f"{time:%Y%m%dT%H%M%S}-{self._server_id}-{self._count:04d}",
             time=time.isoformat(timespec="milliseconds"),
             actor=role,
-            rank=0 if role in (Role.EXECUTOR, Role.STANDBY) else None,
+            rank=None,
             kind=fault.kind,
             error=fault.error,
             likely_cause=likely_cause(role, fault.kind),
@@ -42,35 +93,9 @@ class Casebook:
             traceback=fault.traceback,
         )
 
-    def file(self, incident: Incident) -> None:
-        step = "" if incident.step is None else f" in step {incident.step}"
-        log.warning(
-            "incident %s: %s %s%s, %d requests affected: %r; %s",
-            *(incident.id, incident.actor, incident.kind, step, len(incident.requests)),
-            *(incident.error, incident.action),
-        )
-        self._keep(incident)
-
-    def add_stall(self, incident_id: str, report: Resumed) -> None:
-        if incident := self.incidents.get(incident_id):
-            stall_ms, recomputed = round(report.stall_ms, 1), report.recomputed_tokens
-            self._keep(replace(incident, stall_ms=stall_ms, recomputed_tokens=recomputed))
-
-    def non_finite(self, seen: NonFiniteSeen, now: float) -> None:
-        fault = Faulted(FaultKind.NAN, "logits were not finite", step=seen.step)
-        actions = ["retried from recomputed KV"] * bool(seen.retried)
-        actions += ["failed after a retry"] * bool(seen.failed)
-        incident = self.draft(Role.EXECUTOR, fault, "; ".join(actions), now)
-        requests = seen.retried + seen.failed
-        self.file(
-            replace(
-                incident, requests=requests, convicted=seen.failed, batch=seen.shape, stall_ms=0
-            )
-        )
-
     def _keep(self, incident: Incident) -> None:
         self.incidents[incident.id] = incident
         if len(self.incidents) > MAX_INCIDENTS:
             del self.incidents[next(iter(self.incidents))]
         self._effects.append(Store(incident))
-        self._crew.send(Role.GATEWAY, IncidentsChanged([incident]))
+        self._front.send(Role.GATEWAY, IncidentsChanged([incident]))

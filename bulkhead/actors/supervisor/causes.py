@@ -17,6 +17,8 @@ LIKELY_CAUSES = {
     FaultKind.KILL: "the process was killed from outside, by a person or for lack of host memory",
     FaultKind.CRASH: "native code ended the process",
     FaultKind.NAN: "activations overflowed (float16 is prone to it), or KV or weights are corrupt",
+    FaultKind.COLLECTIVE: "the link between ranks failed, or one stalled without a report",
+    FaultKind.NODE_LOST: "the machine or its supervisor went down, or the network to it did",
 }
 
 _WITHOUT_A_DEVICE = {

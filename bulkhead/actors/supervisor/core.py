@@ -1,7 +1,7 @@
 """The supervisor's policy, without I/O: events and the time go in, effects come out.
 
 Events only record what happened. `advance` then compares the crew with what it should be, and
-spawns, promotes and reports accordingly. So a dead process is replaced at once, while the inquest
+spawns, promotes and reports accordingly. So a dead actor is replaced at once, while the inquest
 into its death takes its own course.
 """
 
@@ -9,16 +9,19 @@ import logging
 import math
 from typing import assert_never
 
+from bulkhead.actors.supervisor.blame import Blame
 from bulkhead.actors.supervisor.casebook import Casebook
 from bulkhead.actors.supervisor.causes import fault_of_exit
-from bulkhead.actors.supervisor.crew import TIER_ROLES, Child, Crew, State
-from bulkhead.actors.supervisor.effects import Effect, Exit
+from bulkhead.actors.supervisor.child import TIER_ROLES, Child, Process, State
+from bulkhead.actors.supervisor.crew import Crew
+from bulkhead.actors.supervisor.effects import Effect
 from bulkhead.actors.supervisor.ending import Ending
 from bulkhead.actors.supervisor.inquest import Inquest
-from bulkhead.actors.supervisor.succession import Succession
-from bulkhead.actors.supervisor.tiers import Tiers
+from bulkhead.actors.supervisor.listing import list_actors
+from bulkhead.actors.supervisor.remedies import Remedies
+from bulkhead.actors.supervisor.replicas import Replicas, name_nodes
 from bulkhead.messages.base import Epoch, Role
-from bulkhead.messages.config import Config, Rung
+from bulkhead.messages.config import Config
 from bulkhead.messages.faults import Faulted, FaultKind, Inject, Interrupted, NonFiniteSeen, Resumed
 from bulkhead.messages.inboxes import ToSupervisor
 from bulkhead.messages.lifecycle import (
@@ -28,6 +31,7 @@ from bulkhead.messages.lifecycle import (
     IncidentsChanged,
     MakeWay,
     Ready,
+    Rendezvous,
     Restart,
     ServerState,
     ServerStatus,
@@ -37,7 +41,7 @@ from bulkhead.messages.lifecycle import (
 
 log = logging.getLogger(__name__)
 
-FRONT = (Role.GATEWAY, Role.TOKENIZER, Role.SCHEDULER)
+FRONT = (Role.GATEWAY, Role.TOKENIZER)
 EXIT_LIMIT_S = 60.0
 TIER_EXIT_LIMIT_S = 10.0
 SHORTEST_START_LIMIT_S = 120.0
@@ -48,57 +52,59 @@ class Supervisor:
         self._config, self._pid = config, pid
         self._effects: list[Effect] = []
         self.crew = crew = Crew(self._effects)
-        self._succession = Succession(config, crew)
-        self._tiers = Tiers(crew)
-        self._casebook = Casebook(crew, self._effects, str(pid), unix_time_at_zero)
-        self._ending = Ending(crew)
+        self._front, self._ending = crew.front, Ending(crew.front)
+        self._blame = blame = Blame(config.supervisor.max_restarts)
+        self._replicas = replicas = Replicas(config, crew, blame, self._effects)
+        self._casebook = Casebook(crew.front, self._effects, str(pid), unix_time_at_zero)
+        self._remedies = Remedies(crew, replicas, blame, self._ending)
         self._inquest = Inquest(
-            config.supervisor,
-            crew,
-            self._succession,
-            self._tiers,
-            self._casebook,
-            self._ending,
-            self._effects,
+            crew, replicas, blame, self._remedies, self._casebook, self._effects
         )
-        self._born = now
+        self._born = self._assembled = now
+        """The second is when a node last joined."""
         self._start_limit_s: float | None = None
         """How long a replacement may take to start. Set once the server has been ready."""
         self._making_way: dict[Child, float] = {}
         """A gateway that is finishing its replies before a planned handover, and until when."""
         self._reported: ServerStatus | None = None
+        self._say_who_is_away()
 
     @property
     def idle(self) -> bool:
         """It waits for nobody."""
-        settled = all(child.state is State.READY for child in self.crew.children.values())
+        settled = all(c.state is State.READY and not c.faults for c in self.crew.children)
         return settled and not (self._inquest.cases or self._making_way or self._ending.begun)
 
     def receive(self, sender: Epoch, message: ToSupervisor, now: float) -> None:
-        child = self.crew.children.get(sender)
+        child, process = self.crew.processes.get(sender, (None, None))
         match message:
             case Restart():
                 self._restart(message.role, now)
             case Stop():
                 self._stop(now)
-            case _ if child is None or child.state is State.STOPPING:
+            case _ if child is None or process is None:
+                pass
+            case Faulted():  # even from one that is being killed, since it may bring a fence
+                self._suffer(child, process, message, now)
+            case _ if child.state is State.STOPPING:
                 pass
             case Heartbeat():
                 pass
+            case Rendezvous():
+                self.crew.send([each for each in child.processes if each is not process], message)
             case Ready():
-                self._welcome(child, message, now)
-            case Faulted():
-                self._fall(child, message, now)
+                self._welcome(child, process, message, now)
             case StartRefused():
-                self._fall(child, Faulted(FaultKind.EXCEPTION, message.reason), now)
+                self._suffer(child, process, Faulted(FaultKind.EXCEPTION, message.reason), now)
             case Interrupted():
                 self._inquest.hear(child, message, now)
             case Resumed():
-                self._inquest.resumed(message)
+                self._inquest.resumed(message, now)
             case NonFiniteSeen():
-                self._casebook.non_finite(message, now)
+                self._casebook.non_finite(child.config, message, now)
             case Inject():
-                self._inject(message)
+                for replica in self._replicas:
+                    replica.succession.inject(message)
             case Drained() if self._ending.begun:
                 self._ending.drained(now)
             case Drained():
@@ -106,14 +112,38 @@ class Supervisor:
             case _:
                 assert_never(message)
 
-    def started(self, process: Epoch, pid: int | None) -> None:
-        self.crew.children[process].pid = pid
+    def started(self, epoch: Epoch, pid: int | None) -> None:
+        self.crew.processes[epoch][1].pid = pid
 
     def exited(self, epoch: Epoch, status: int, now: float) -> None:
-        child = self.crew.children[epoch]
-        if child.state is not State.STOPPING:
-            self._fall(child, fault_of_exit(status), now)
-        del self.crew.children[epoch]
+        child, process = self.crew.processes[epoch]
+        self.crew.bury(epoch)
+        self._suffer(child, process, fault_of_exit(status), now)
+
+    def node_joined(self, node: int, kept_memory: bool, now: float) -> None:
+        self.node_lost(node, "it has joined anew", now)
+        self._replicas.node_joined(node, kept_memory=kept_memory)
+        self._assembled = now
+        log.info("node %d has joined", node)
+        self._say_who_is_away()
+
+    def node_lost(self, node: int, why: str, now: float) -> None:
+        """Its processes count as exited: it does not come back until they have."""
+        replicas = self._replicas
+        if node in replicas.away:
+            return
+        replicas.away[node] = now
+        struck = replicas.on(node)
+        moving = self._has_been_ready and any(r.serves for r in replicas if r not in struck)
+        action = f"requests wait up to {self._config.supervisor.node_timeout_s:g} s for its return"
+        if moving or not self._has_been_ready:
+            action = "its requests move to other replicas" if moving else "the start waits for it"
+        interrupted = [r.squad.ready(Role.SCHEDULER if moving else Role.EXECUTOR) for r in struck]
+        incident = self._casebook.draft_for_node(node, [r.index for r in struck], why, action, now)
+        self._inquest.blame_node(incident, list(filter(None, interrupted)))
+        self.crew.lose_node(node)
+        if moving:
+            replicas.stop_waiting(now)
 
     def advance(self, now: float) -> list[Effect]:
         """Call after each event, and a few times a second."""
@@ -124,25 +154,27 @@ class Supervisor:
             self._reconcile(now)
         if (status := self._status()) != self._reported:
             self._reported = status
-            self.crew.send(Role.GATEWAY, status)
+            self._front.send(Role.GATEWAY, status)
         if outcome := self._ending.due(now):
             self._effects.append(outcome)
         effects = self._effects.copy()
         self._effects.clear()
         return effects
 
+    @property
+    def _has_been_ready(self) -> bool:
+        return self._start_limit_s is not None
+
     def _reconcile(self, now: float) -> None:
-        crew, succession = self.crew, self._succession
-        if outgoing := succession.due_for_handover():
-            self._replace(outgoing)
-        self._tiers.reconcile(succession.config, now)
-        succession.reconcile(now, may_spawn_standby=self._inquest.within_budget(Role.STANDBY))
+        if self._has_been_ready:
+            self._replicas.stop_waiting(now)
+        self._replicas.reconcile(now)
         for role in FRONT:
-            if not crew.all(role):
-                crew.spawn(role, self._config, now)
-        complete = self._can_serve() and self._tiers.complete(succession.config)
-        if self._start_limit_s is None and complete:
-            self._start_limit_s = max(SHORTEST_START_LIMIT_S, 3 * (now - self._born))
+            self._front.keep(role, self._config, now)
+        if self._has_been_ready or not self._can_serve():
+            return
+        if all(replica.complete for replica in self._replicas):
+            self._start_limit_s = max(SHORTEST_START_LIMIT_S, 3 * (now - self._assembled))
             gateway = self._config.gateway
             host = f"[{gateway.host}]" if ":" in gateway.host else gateway.host
             address = f" at http://{host}:{gateway.port}" if gateway.port else ""
@@ -151,13 +183,15 @@ class Supervisor:
     def _keep_deadlines(self, now: float) -> None:
         for gateway, deadline in list(self._making_way.items()):
             if gateway.state is State.READY and now >= deadline:
-                self._replace(gateway)
+                self.crew.relieve(gateway)
             if gateway.state is not State.READY:
                 del self._making_way[gateway]
         limit_s = self._start_limit_s or math.inf
-        for child in self.crew.children.values():
-            if child.state is State.STARTING and now - child.born > limit_s:
-                self._fall(child, Faulted(FaultKind.HANG, f"not ready in {limit_s:.0f} s"), now)
+        for child in self.crew.children:
+            if child.state is State.STARTING and now - child.born > limit_s and not child.faults:
+                late = next(process for process in child.processes if not process.ready)
+                child.note(late, Faulted(FaultKind.HANG, f"not ready in {limit_s:.0f} s"), now)
+            self._fell_if_due(child, now)
             if child.state is State.STOPPING and not child.stuck:
                 self._await_exit(child, now)
 
@@ -168,86 +202,85 @@ class Supervisor:
         if now <= child.exit_deadline:
             return
         child.stuck = True
-        cause = f"a killed {child.role} does not exit; a driver or a disk is stuck"
+        where = child.whereabouts(next(each for each in child.processes if not each.exited))
+        cause = f"a killed {child.role}{where} does not exit; a driver or a disk is stuck"
         if dispensable:
             log.warning("%s; its successor waits", cause)
         else:  # nothing can be fenced or spawned past it
-            self._ending.shut_down(cause, Exit(cause), now)
+            self._remedies.give_up(child, cause, now)
 
     def _can_serve(self) -> bool:
-        return all(self.crew.ready(role) for role in (*FRONT, Role.EXECUTOR))
+        front = all(self._front.ready(role) for role in FRONT)
+        return front and all(replica.serves for replica in self._replicas)
 
     def _status(self) -> ServerStatus:
+        replicas = self._replicas
         state: ServerState = "ready" if self._can_serve() else "recovering"
         if self._ending.begun:
             state = "draining"
-        elif self._start_limit_s is None:
+        elif not self._has_been_ready:
             state = "starting"
-        elif self._succession.failing:
+        elif replicas.failing:
             state = "failing"
         own = ActorStatus("supervisor", Role.SUPERVISOR, None, None, self._pid, "ready", 0)
-        actors, succession = [own, *self.crew.statuses()], self._succession
         return ServerStatus(
-            state, actors, succession.pool_tokens, succession.degraded, self._inquest.blame.refusals
+            state,
+            [own, *list_actors(self.crew)],
+            replicas.pool_tokens,
+            replicas.degraded,
+            self._blame.refusals,
+            [replicas.status(replica) for replica in replicas],
         )
 
-    def _welcome(self, child: Child, ready: Ready, now: float) -> None:
-        known_tokens = self._succession.pool_tokens
-        if ready.memory and known_tokens not in (0, ready.memory.pool_tokens):
-            problem = f"there is no longer room for the KV pool of {known_tokens} tokens"
-            self._fall(child, Faulted(FaultKind.OUT_OF_MEMORY, problem), now)
+    def _say_who_is_away(self) -> None:
+        if away := sorted(self._replicas.away):
+            log.info("waiting for %s", name_nodes(away))
+
+    def _welcome(self, child: Child, process: Process, ready: Ready, now: float) -> None:
+        if ready.memory:
+            known_tokens = self._replicas.of(child).succession.pool_tokens
+            if known_tokens not in (0, ready.memory.pool_tokens):
+                problem = f"there is no longer room for the KV pool of {known_tokens} tokens"
+                self._suffer(child, process, Faulted(FaultKind.OUT_OF_MEMORY, problem), now)
+                return
+            process.memory = ready.memory
+        process.ready = True
+        if child.faults or not all(each.ready for each in child.processes):
             return
         child.state = State.READY
         self.crew.introduce(child)
         if child.role is Role.STANDBY:
-            self._succession.warmed(ready.memory)
+            self._replicas.of(child).succession.warmed(child)
         elif child.role is Role.GATEWAY:
             self._reported = None
-            self.crew.send(Role.GATEWAY, IncidentsChanged(list(self._casebook.incidents.values())))
+            incidents = list(self._casebook.incidents.values())
+            self._front.send(Role.GATEWAY, IncidentsChanged(incidents))
 
-    def _replace(self, child: Child) -> None:
-        """For no fault of its own."""
-        log.info("replacing the %s", child.role)
-        self.crew.retire(child)
+    def _suffer(self, child: Child, process: Process, fault: Faulted, now: float) -> None:
+        child.note(process, fault, now)
+        self._fell_if_due(child, now)
 
-    def _fall(self, child: Child, fault: Faulted, now: float) -> None:
-        was_starting, child.fenced = child.state is State.STARTING, fault.fenced
+    def _fell_if_due(self, child: Child, now: float) -> None:
+        if child.state is State.STOPPING or (cause := child.cause_of_death(now)) is None:
+            return
+        was_starting, first_start = child.state is State.STARTING, not self._has_been_ready
         self.crew.retire(child)
-        if self._start_limit_s is None and not self.crew.is_spare(child):
-            # It compiles with the machine's own toolchain, which may be too old for it.
-            if "flashinfer" in fault.traceback and self._succession.step_down(
-                Rung.ATTENTION_BACKEND
-            ):
-                log.warning("FlashInfer failed, so Triton attention serves: %r", fault.error)
-                return
-            role = Role.EXECUTOR if child.role is Role.STANDBY else child.role
-            if fault.traceback:
-                log.error("the %s failed at:\n%s", role, fault.traceback)
-            outcome = Exit(f"{role}: {fault.error}")
-            self._ending.shut_down("the server could not start", outcome, now)
         if self._ending.outcome is None:
-            self._inquest.open(child, fault, now, was_starting=was_starting)
-
-    def _inject(self, request: Inject) -> None:
-        if request.token_id is not None:
-            self._succession.poison_tokens += (request.token_id,)
-        elif request.kind != "nan" and (executor := self.crew.ready(Role.EXECUTOR)):
-            executor.drilled = True
-        self.crew.send(Role.EXECUTOR, request)
+            self._inquest.open(
+                child, cause, now, was_starting=was_starting, first_start=first_start
+            )
 
     def _restart(self, role: Role, now: float) -> None:
-        if role in TIER_ROLES:
-            self._tiers.resume(role)
-        if role is Role.EXECUTOR:
-            self._succession.plan_handover()
-        elif (child := self.crew.ready(role)) and role is Role.GATEWAY:
-            self.crew.send(Role.GATEWAY, MakeWay())
-            self._making_way.setdefault(child, now + self._config.supervisor.drain_timeout_s)
-        elif child:
-            self._replace(child)
+        if role is Role.GATEWAY and (gateway := self._front.ready(role)):
+            self._front.send(role, MakeWay())
+            self._making_way.setdefault(gateway, now + self._config.supervisor.drain_timeout_s)
+        elif child := self._front.ready(role):
+            self.crew.relieve(child)
+        for replica in self._replicas:
+            replica.restart(role)
 
     def _stop(self, now: float) -> None:
         """Asked twice, or before there is anything to drain, it stops at once."""
-        hurry = self._ending.begun or self._start_limit_s is None
+        hurry = self._ending.begun or not self._has_been_ready
         self._ending.drain(now + (0 if hurry else self._config.supervisor.drain_timeout_s))
         log.info("stopping" if hurry else "draining; stop again to end the live requests")

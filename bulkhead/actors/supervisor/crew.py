@@ -1,16 +1,17 @@
-"""The supervised processes, and who has been introduced to whom."""
+"""The supervised actors, and who has been introduced to whom."""
 
-import enum
-import itertools
+import logging
 from collections import Counter
-from typing import Literal
 
 import attrs
 
+from bulkhead.actors.supervisor.child import Child, Process, State
 from bulkhead.actors.supervisor.effects import Effect, Kill, Send, Spawn
 from bulkhead.messages.base import SUPERVISOR_EPOCH, Epoch, Message, Role
 from bulkhead.messages.config import Config
-from bulkhead.messages.lifecycle import ActorStatus, HeldMemory, PeerDown, PeerUp
+from bulkhead.messages.lifecycle import HeldMemory, PeerDown
+
+log = logging.getLogger(__name__)
 
 PEERS = {
     Role.GATEWAY: (Role.TOKENIZER, Role.SCHEDULER, Role.CACHE_CONTROLLER, Role.STORAGE),
@@ -21,60 +22,109 @@ PEERS = {
     Role.CACHE_CONTROLLER: (Role.GATEWAY, Role.STORAGE, Role.SCHEDULER),
     Role.STORAGE: (Role.GATEWAY, Role.CACHE_CONTROLLER),
 }
-TIER_ROLES = (Role.CACHE_CONTROLLER, Role.STORAGE)
 
 TAKEOVER_HEAD_START_S = 0.5
 """Tearing down a CUDA context holds up the driver, so a harmless one waits out the takeover."""
 
 
-class State(enum.Enum):
-    STARTING = "starting"
-    READY = "ready"
-    STOPPING = "stopping"
-    """Killed, and not yet reaped."""
-
-
-@attrs.define(eq=False)
-class Child:
-    role: Role
-    """Every executor is born a standby."""
-    epoch: Epoch
-    config: Config
-    born: float
-    reloads: bool = False
-    """It makes the memory anew, because what was held has been dropped."""
-    state: State = State.STARTING
-    pid: int | None = None
-    exit_deadline: float | None = None
-    stuck: bool = False
-    """It was killed, and has outlived that deadline."""
-    drilled: bool = False
-    """It has been told to inject a fault that ends it."""
-    fenced: bool = False
-    """Known to write nothing more, though it has not exited."""
-    outlived_a_scheduler: bool = False
-    """It may have run steps that the present scheduler knows nothing of."""
-
-
 class Crew:
     def __init__(self, effects: list[Effect]) -> None:
-        self.children: dict[Epoch, Child] = {}
-        self.restarts: Counter[Role] = Counter()
-        self.memory: HeldMemory | None = None
+        self.children: list[Child] = []
+        self.processes: dict[Epoch, tuple[Child, Process]] = {}
+        """Those that have not exited."""
+        self.restarts: Counter[tuple[Role, int | None]] = Counter()
         self.last_epoch = SUPERVISOR_EPOCH
+        self.front = Squad(self, None)
         self._effects = effects
-        self._memory_was_dropped = False
 
     def has(self, process: Epoch) -> bool:
-        return process in self.children
+        return process in self.processes
 
     def is_starting(self, process: Epoch) -> bool:
-        return self.has(process) and self.children[process].state is State.STARTING
+        return self.has(process) and not self.processes[process][1].ready
+
+    def squad_of(self, child: Child) -> "Squad":
+        return Squad(self, child.replica)
+
+    def send(self, processes: list[Process], message: Message) -> None:
+        self._effects += [Send(each.epoch, message) for each in processes if not each.exited]
+
+    def spawn(
+        self,
+        role: Role,
+        replica: int | None,
+        members: list[tuple[Config, HeldMemory | None]],
+        now: float,
+    ) -> Child:
+        child = Child(role, replica, [], now)
+        self.children.append(child)
+        for config, memory in members:
+            epoch = self.last_epoch = self.last_epoch + 1
+            node = config.node if role in (Role.STANDBY, Role.STORAGE) else 0
+            child.processes.append(process := Process(epoch, config, node, memory))
+            self.processes[epoch] = child, process
+            self._effects.append(Spawn(role, epoch, config, memory))
+        return child
+
+    def introduce(self, child: Child) -> None:
+        for peer in self._peers(child):
+            self.send(peer.processes, child.introduction)
+            self.send(child.processes, peer.introduction)
+
+    def retire(self, child: Child) -> None:
+        squad, was_ready = self.squad_of(child), child.state is State.READY
+        child.state = State.STOPPING
+        self.restarts[child.role, child.replica] += 1
+        for peer in self._peers(child) if was_ready else []:
+            self.send(peer.processes, PeerDown(child.role, child.epoch))
+        for process in child.processes:
+            lingers = process.fenced and squad.ready(Role.STANDBY)
+            if not process.exited:
+                self._effects.append(Kill(process.epoch, TAKEOVER_HEAD_START_S if lingers else 0.0))
+        if was_ready and child.role is Role.SCHEDULER and (executor := squad.ready(Role.EXECUTOR)):
+            executor.outlived_a_scheduler = True
+            if len(executor.processes) > 1:  # the last step may have reached only some ranks
+                self.retire(executor)
+
+    def relieve(self, child: Child) -> None:
+        """Retires it for no fault of its own."""
+        log.info("replacing the %s", child.role)
+        self.retire(child)
+
+    def lose_node(self, node: int) -> None:
+        there = [(child, each) for child, each in self.processes.values() if each.node == node]
+        for _, process in there:
+            self.bury(process.epoch)
+        for child, _ in there:
+            if child.state is not State.STOPPING:
+                self.retire(child)
+
+    def bury(self, epoch: Epoch) -> None:
+        child, process = self.processes.pop(epoch)
+        process.exited = True
+        if all(each.exited for each in child.processes):
+            self.children.remove(child)
+
+    def _peers(self, child: Child) -> list[Child]:
+        ready = [each for each in self.children if each.state is State.READY]
+        near = [c for c in ready if child.replica is None or c.replica in (None, child.replica)]
+        return [peer for role in PEERS[child.role] for peer in near if peer.role is role]
+
+
+@attrs.frozen
+class Squad:
+    """The part of the crew that belongs to one replica, or to none."""
+
+    crew: Crew
+    replica: int | None
+
+    @property
+    def children(self) -> list[Child]:
+        return [child for child in self.crew.children if child.replica == self.replica]
 
     def all(self, role: Role, *states: State) -> list[Child]:
         """In any state, if none is given."""
-        children = self.children.values()
-        return [c for c in children if c.role is role and (not states or c.state in states)]
+        return [c for c in self.children if c.role is role and (not states or c.state in states)]
 
     def live(self, role: Role) -> list[Child]:
         return self.all(role, State.STARTING, State.READY)
@@ -83,66 +133,25 @@ class Crew:
         return next(iter(self.all(role, State.READY)), None)
 
     def is_spare(self, child: Child) -> bool:
-        """Whether it is a standby that the server can serve without."""
+        """Whether it is a standby that its replica can serve without."""
         others = self.all(Role.EXECUTOR, State.READY) + self.all(Role.STANDBY, State.READY)
         return child.role is Role.STANDBY and any(other is not child for other in others)
 
     def send(self, role: Role, message: Message) -> None:
-        self._effects += [Send(child.epoch, message) for child in self.all(role, State.READY)]
+        for child in self.all(role, State.READY):
+            self.crew.send(child.processes, message)
 
-    def spawn(self, role: Role, config: Config, now: float) -> None:
-        self.last_epoch += 1
-        memory = self.memory if role in (Role.STANDBY, *TIER_ROLES) else None
-        reloads = role is Role.STANDBY and memory is None and self._memory_was_dropped
-        child = self.children[self.last_epoch] = Child(role, self.last_epoch, config, now, reloads)
-        self._effects.append(Spawn(role, child.epoch, config, memory))
+    def spawn(
+        self, role: Role, members: list[tuple[Config, HeldMemory | None]], now: float
+    ) -> Child:
+        return self.crew.spawn(role, self.replica, members, now)
 
-    def drop_memory(self) -> None:
-        self.memory, self._memory_was_dropped = None, True
+    def keep(self, role: Role, config: Config, now: float) -> None:
+        """Has one, spawning it once the last has exited."""
+        if not self.all(role):
+            self.spawn(role, [(config, None)], now)
 
-    def introduce(self, child: Child) -> None:
-        for role in PEERS[child.role]:
-            for peer in self.all(role, State.READY):
-                self._effects.append(Send(peer.epoch, self._introduction(child)))
-                self._effects.append(Send(child.epoch, self._introduction(peer)))
-
-    def retire(self, child: Child) -> None:
-        if child.state is State.READY:
-            for role in PEERS[child.role]:
-                self.send(role, PeerDown(child.role, child.epoch))
-            if child.role is Role.SCHEDULER and (executor := self.ready(Role.EXECUTOR)):
-                executor.outlived_a_scheduler = True
-        child.state = State.STOPPING
-        self.restarts[child.role] += 1
-        lingers = child.fenced and self.ready(Role.STANDBY)
-        self._effects.append(Kill(child.epoch, TAKEOVER_HEAD_START_S if lingers else 0.0))
-
-    def retire_all(self, role: Role) -> None:
-        for child in self.live(role):
-            self.retire(child)
-
-    def statuses(self) -> list[ActorStatus]:
-        statuses = []
-        standbys = itertools.count()
-        vacant = not self.all(Role.EXECUTOR, State.READY)
-        for child in self.children.values():
-            role, name = child.role, str(child.role)
-            if child.state is State.STOPPING:
-                continue
-            if role is Role.STANDBY and vacant:  # it is what the server is waiting for
-                role, vacant = Role.EXECUTOR, False
-            if role is Role.EXECUTOR:
-                name = "executor-0"
-            elif role is Role.STANDBY:
-                name = f"standby-{next(standbys)}"
-            rank = 0 if role in (Role.EXECUTOR, Role.STANDBY) else None
-            ready = child.state is State.READY and role is child.role
-            state: Literal["starting", "ready"] = "ready" if ready else "starting"
-            statuses.append(
-                ActorStatus(name, role, rank, rank, child.pid, state, self.restarts[role])
-            )
-        return sorted(statuses, key=lambda status: list(Role).index(status.role))
-
-    def _introduction(self, child: Child) -> PeerUp:
-        pool_tokens = self.memory.pool_tokens if self.memory and child.role is Role.EXECUTOR else 0
-        return PeerUp(child.role, child.epoch, pool_tokens)
+    def retire_all(self, *roles: Role) -> None:
+        for role in roles:
+            for child in self.live(role):
+                self.crew.retire(child)

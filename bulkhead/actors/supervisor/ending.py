@@ -2,7 +2,7 @@
 
 import attrs
 
-from bulkhead.actors.supervisor.crew import Crew
+from bulkhead.actors.supervisor.crew import Squad
 from bulkhead.actors.supervisor.effects import Exit
 from bulkhead.messages.base import Role
 from bulkhead.messages.lifecycle import Shutdown
@@ -12,7 +12,7 @@ LAST_REPLIES_S = 2.0
 
 @attrs.define
 class Ending:
-    _crew: Crew
+    _front: Squad
     outcome: Exit | None = None
     """Once this is set, nothing more is started or blamed."""
     _deadline: float | None = None
@@ -29,7 +29,7 @@ class Ending:
     def shut_down(self, told_to_clients: str, outcome: Exit, now: float) -> None:
         if self.outcome is None:
             self.outcome, self._deadline = outcome, now + LAST_REPLIES_S
-            self._crew.send(Role.GATEWAY, Shutdown(told_to_clients))
+            self._front.send(Role.GATEWAY, Shutdown(told_to_clients))
 
     def drained(self, now: float) -> None:
         self.outcome, self._deadline = self.outcome or Exit(), now
@@ -44,4 +44,4 @@ class Ending:
     def _waited_enough(self, now: float) -> bool:
         if self._deadline is None:
             return False
-        return now >= self._deadline or not self._crew.ready(Role.GATEWAY)
+        return now >= self._deadline or not self._front.ready(Role.GATEWAY)

@@ -1,4 +1,4 @@
-"""Keeps the cache controller and the storage actor running, which the server can do without.
+"""Keeps a replica's cache controller and storage running, which it can do without.
 
 A controller takes every slot of the host tier for its own, and storage writes to slots until it has
 exited. So storage goes with its controller, and neither is started while one that came before it is
@@ -8,7 +8,9 @@ an executor that has not mapped the host tier.
 
 from bulkhead.actors.supervisor.backoff import Backoff
 from bulkhead.actors.supervisor.blame import WINDOW_S
-from bulkhead.actors.supervisor.crew import TIER_ROLES, Child, Crew
+from bulkhead.actors.supervisor.child import TIER_ROLES, Child
+from bulkhead.actors.supervisor.crew import Squad
+from bulkhead.actors.supervisor.memory import Memory
 from bulkhead.messages.base import Role
 from bulkhead.messages.config import Config
 
@@ -19,27 +21,28 @@ MEANWHILE = {
 
 
 class Tiers:
-    def __init__(self, crew: Crew) -> None:
-        self._crew = crew
+    def __init__(self, squad: Squad, memory: Memory) -> None:
+        self._squad, self._memory = squad, memory
         self._backoffs = {role: Backoff() for role in TIER_ROLES}
 
     def complete(self, config: Config) -> bool:
-        return all(self._crew.ready(role) for role in _roles(config))
+        return all(self._squad.ready(role) for role in _roles(config))
 
     def reconcile(self, config: Config, now: float) -> None:
         """`config` is what an executor would be started with now."""
-        crew = self._crew
-        usable = crew.memory and all(each.config.tiers for each in crew.live(Role.EXECUTOR))
+        squad, memory = self._squad, self._memory
+        usable = memory and all(each.config.tiers for each in squad.live(Role.EXECUTOR))
         wanted = _roles(config) if usable else ()
         due = [role for role in wanted if now >= self._backoffs[role].until]
         if not wanted:
-            crew.retire_all(Role.CACHE_CONTROLLER)
-        if not crew.live(Role.CACHE_CONTROLLER):
-            crew.retire_all(Role.STORAGE)
-        if Role.CACHE_CONTROLLER in due and not any(crew.all(role) for role in TIER_ROLES):
-            crew.spawn(Role.CACHE_CONTROLLER, config, now)
-        if Role.STORAGE in due and crew.live(Role.CACHE_CONTROLLER) and not crew.all(Role.STORAGE):
-            crew.spawn(Role.STORAGE, config, now)
+            squad.retire_all(Role.CACHE_CONTROLLER)
+        if not squad.live(Role.CACHE_CONTROLLER):
+            squad.retire_all(Role.STORAGE)
+        if Role.CACHE_CONTROLLER in due and not any(squad.all(role) for role in TIER_ROLES):
+            squad.spawn(Role.CACHE_CONTROLLER, memory.for_controller(config), now)
+        vacant = squad.live(Role.CACHE_CONTROLLER) and not squad.all(Role.STORAGE)
+        if Role.STORAGE in due and vacant:
+            squad.spawn(Role.STORAGE, memory.for_storage(config), now)
 
     def fell(self, dead: Child, now: float, *, pause: bool) -> str:
         """Returns what is done about it."""

@@ -1,0 +1,44 @@
+"""The processes as `/status` lists them. Ranks are numbered through all the replicas."""
+
+from collections.abc import Iterator
+
+from bulkhead.actors.supervisor.child import RANKED_ROLES, Child, Process, State
+from bulkhead.actors.supervisor.crew import Crew
+from bulkhead.messages.base import Role
+from bulkhead.messages.lifecycle import ActorStatus
+
+
+def list_actors(crew: Crew) -> list[ActorStatus]:
+    live = [child for child in crew.children if child.state is not State.STOPPING]
+    statuses = [status for child in live for status in _describe(crew, child)]
+    return sorted(statuses, key=lambda status: (list(Role).index(status.role), status.replica or 0))
+
+
+def _describe(crew: Crew, child: Child) -> Iterator[ActorStatus]:
+    role, turn, squad = child.role, 0, crew.squad_of(child)
+    if role is Role.STANDBY:
+        turn = squad.live(role).index(child) - (not squad.ready(Role.EXECUTOR))
+        if turn < 0:  # it is what its replica is waiting for
+            role, turn = Role.EXECUTOR, 0
+    ready = child.state is State.READY and role is child.role
+    for process in child.processes:
+        yield ActorStatus(
+            name=_name(role, turn, process),
+            role=role,
+            rank=process.config.rank if role in RANKED_ROLES else None,
+            replica=child.replica,
+            pid=process.pid,
+            state="ready" if ready else "starting",
+            restarts=crew.restarts[role, child.replica],
+            node=process.node,
+        )
+
+
+def _name(role: Role, turn: int, process: Process) -> str:
+    config, layout = process.config, process.config.parallelism
+    several_stores = role is Role.STORAGE and layout.replicas * layout.nodes > 1
+    if role in RANKED_ROLES or several_stores:  # storage goes by the first rank that it serves
+        return f"{role}-{(turn * layout.replicas + config.replica) * layout.ranks + config.rank}"
+    if role in (Role.SCHEDULER, Role.CACHE_CONTROLLER) and layout.replicas > 1:
+        return f"{role}-{config.replica}"
+    return str(role)

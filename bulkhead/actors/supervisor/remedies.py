@@ -1,0 +1,97 @@
+"""What is done about a death, beyond replacing the actor, once the blame for it is known."""
+
+import logging
+
+import attrs
+
+from bulkhead.actors.supervisor.blame import FROM_OUTSIDE, WINDOW_S, Blame, Finding
+from bulkhead.actors.supervisor.child import RANKED_ROLES, TIER_ROLES, Cause, Child
+from bulkhead.actors.supervisor.crew import Crew
+from bulkhead.actors.supervisor.effects import Exit
+from bulkhead.actors.supervisor.ending import Ending
+from bulkhead.actors.supervisor.replicas import Replicas
+from bulkhead.messages.base import Role
+from bulkhead.messages.config import Rung
+from bulkhead.messages.faults import Incident
+
+log = logging.getLogger(__name__)
+
+
+class Hopeless(Exception):
+    """Nothing is left to try. The text says why."""
+
+
+@attrs.define
+class Remedies:
+    _crew: Crew
+    _replicas: Replicas
+    _blame: Blame
+    _ending: Ending
+
+    def apply(
+        self, dead: Child, incident: Incident, finding: Finding, now: float, *, unused: bool
+    ) -> str:
+        """Returns what is done. `unused`: it died before any request could be the cause."""
+        if dead.role in TIER_ROLES:
+            pause = unused or not self._blame.within_budget(dead.role, dead.replica)
+            return self._replicas.of(dead).tiers.fell(dead, now, pause=pause)
+        try:
+            self._keep_budget(dead)
+            if unused and self._could_not_start(dead, incident):
+                return self._remedy_start(dead, now)
+        except Hopeless as reason:
+            cause = f"{reason}; the last fault was {incident.error} (incident {incident.id})"
+            return f"{self.give_up(dead, cause, now)}: {reason}"
+        return "; ".join([incident.action, *self._remedy_fault(dead, finding)])
+
+    def give_up(self, child: Child, cause: str, now: float) -> str:
+        if self._replicas.give_up(child, cause):
+            return f"replica {child.replica} is lost until `bulkhead restart executor`"
+        self._ending.shut_down(cause, Exit(cause), now)
+        return "the server stops"
+
+    def first_start_failed(self, dead: Child, cause: Cause, now: float) -> None:
+        fault, ranked = cause.fault, dead.role in RANKED_ROLES
+        # It compiles with the machine's own toolchain, which may be too old for it.
+        by_flashinfer = ranked and "flashinfer" in fault.traceback
+        if by_flashinfer and self._replicas.of(dead).succession.step_down(Rung.ATTENTION_BACKEND):
+            log.warning("FlashInfer failed, so Triton attention serves: %r", fault.error)
+            return
+        who = f"{Role.EXECUTOR if ranked else dead.role}{dead.whereabouts(cause.process)}"
+        if fault.traceback:
+            log.error("the %s failed at:\n%s", who, fault.traceback)
+        self._ending.shut_down("the server could not start", Exit(f"{who}: {fault.error}"), now)
+
+    def _keep_budget(self, dead: Child) -> None:
+        spent = not self._blame.within_budget(dead.role, dead.replica)
+        if spent and not self._crew.squad_of(dead).is_spare(dead):
+            most, minutes = self._blame.max_restarts, WINDOW_S / 60
+            raise Hopeless(
+                f"the {dead.role} has used up its {most} restarts in {minutes:.0f} minutes"
+            )
+
+    def _could_not_start(self, dead: Child, incident: Incident) -> bool:
+        if dead.role not in RANKED_ROLES or incident.kind in FROM_OUTSIDE:
+            return False
+        return not self._replicas.of(dead).succession.predates_remedy(dead)
+
+    def _remedy_start(self, dead: Child, now: float) -> str:
+        replica = self._replicas.of(dead)
+        if replica.squad.is_spare(dead):
+            return replica.succession.spare_failed(now)
+        if remedy := replica.succession.heir_failed(dead):
+            return remedy
+        raise Hopeless("no executor can be started")
+
+    def _remedy_fault(self, dead: Child, finding: Finding) -> list[str]:
+        actions = []
+        if finding.convicted:
+            actions.append("the request that faulted alone is failed")
+        elif finding.isolate:
+            actions.append(f"{len(finding.isolate)} suspects run one at a time")
+        if finding.feature_suspected:
+            succession = self._replicas.of(dead).succession
+            if not succession.predates_remedy(dead) and (remedy := succession.step_down()):
+                actions.append(remedy)
+                self._blame.pardon(dead.replica)
+        return actions
