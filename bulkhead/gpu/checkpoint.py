@@ -11,6 +11,7 @@ from torch import Tensor
 
 from bulkhead.messages.config import StartError
 from bulkhead.messages.model import ModelSpec
+from bulkhead.messages.parallelism import Shard
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
@@ -20,6 +21,7 @@ FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 Shape = tuple[int, ...]
 
 _PREFIX = re.compile(r"^((language_)?model\.)*")
+_LAYER = re.compile(r"layers\.(\d+)\.")
 _UNUSED = re.compile(
     r"^(vision_model|multi_modal_projector)\."
     r"|rotary_emb\.inv_freq$"  # older checkpoints cached it
@@ -35,8 +37,8 @@ class _Index(msgspec.Struct):
 class Checkpoint:
     """Names are without the "model." that most checkpoints, but not all, put before them."""
 
-    def __init__(self, spec: ModelSpec) -> None:
-        self.spec = spec
+    def __init__(self, spec: ModelSpec, shard: Shard | None = None) -> None:
+        self.spec, self._shard = spec, shard
         self._folder = folder = Path(spec.folder)
         self._expected: set[str] = set()
         places: dict[str, tuple[safe_open, str]] = {}
@@ -59,14 +61,16 @@ class Checkpoint:
             if not (name.startswith(drafting) or _UNUSED.search(name))
         }
 
-        # A tied matrix is saved under either name or both. Two that differ are not tied.
-        self.tied_head = spec.tied_head
-        if self.tied_head and HEAD in self._places:
+        # A tied matrix is saved under either name or both.
+        self._tied_twice = spec.tied_head and {EMBEDDING, HEAD} <= self._places.keys()
+        if spec.tied_head and HEAD in self._places:
             self._places.setdefault(EMBEDDING, self._places[HEAD])
-            embedding, head = self.read(EMBEDDING), self.read(HEAD)
-            self.tied_head = not self.is_fp8(HEAD) and torch.equal(embedding, head)
-            if self.tied_head:
-                del self._places[HEAD]
+
+    def ties_head(self, rows: slice) -> bool:
+        """As far as these rows show. Two matrices that differ are not tied, whatever is said."""
+        if not self.spec.tied_head or self.is_fp8(HEAD):
+            return False
+        return not self._tied_twice or torch.equal(*(self.read(n, rows) for n in (EMBEDDING, HEAD)))
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
@@ -97,19 +101,28 @@ class Checkpoint:
         """The files must hold exactly what is expected."""
         if missing := self._expected - self._places.keys():
             raise StartError(f"the weights in {self._folder} lack {_some(missing)}")
-        if extra := self._places.keys() - self._expected:
+        unexpected = self._places.keys() - self._expected
+        if extra := [name for name in unexpected if not self._is_for_others(name)]:
             raise StartError(
                 f"the weights in {self._folder} hold {_some(extra)}, "
                 "which the model in config.json does not have"
             )
 
-    def read(self, name: str, expert: int | None = None) -> Tensor:
-        """All of it, or one out of a stack."""
+    def read(self, name: str, *index: int | slice) -> Tensor:
+        """A view of the file's mapping, so that only the pages under it are ever fetched."""
         file, stored = self._places[name]
-        tensor: Tensor = (
-            file.get_tensor(stored) if expert is None else file.get_slice(stored)[expert]
-        )
-        return tensor
+        tensor: Tensor = file.get_tensor(stored)
+        return tensor[index]
+
+    def _is_for_others(self, name: str) -> bool:
+        """A stage that has no use for it leaves it to the one that has."""
+        if name == HEAD and self.spec.tied_head:
+            return True
+        if (shard := self._shard) is None:
+            return False
+        if layer := _LAYER.match(name):
+            return int(layer[1]) < self.spec.layers and int(layer[1]) not in shard.layers
+        return shard.first_layer > 0 if name.startswith("embed_tokens.") else not shard.last
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -3,6 +3,7 @@
 import torch
 
 from bulkhead.gpu.checks import BadBatch
+from bulkhead.gpu.group import PeerLost
 from bulkhead.messages.faults import FaultKind
 
 STICKY_KINDS = (FaultKind.ILLEGAL_ACCESS, FaultKind.DEVICE_ASSERT, FaultKind.DEVICE_ERROR)
@@ -33,4 +34,6 @@ def diagnose(error: Exception, gpu_id: int) -> tuple[FaultKind, Exception]:
     phrases = "out of memory", "can't allocate memory", "ALLOC_FAILED"
     if isinstance(error, MemoryError) or any(phrase in str(error) for phrase in phrases):
         return FaultKind.OUT_OF_MEMORY, error
+    if isinstance(error, PeerLost):
+        return FaultKind.COLLECTIVE, error
     return FaultKind.EXCEPTION, error

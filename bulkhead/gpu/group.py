@@ -1,6 +1,10 @@
-"""What the ranks of one executor do together."""
+"""What the ranks of one executor do together. All must make the same calls, in the same order."""
 
 from torch import Tensor
+
+
+class PeerLost(Exception):
+    """A collective broke. The cause most likely lies with another rank."""
 
 
 class Group:
@@ -21,6 +25,14 @@ class Group:
     def receive(self, stream: Tensor) -> Tensor:
         """From the stage before, in place."""
         raise NotImplementedError
+
+    def least(self, figure: int) -> int:
+        """Of all ranks' figures. It waits for them, so it is only for starting up."""
+        return figure
+
+    def align(self) -> None:
+        """Returns once every rank has come this far."""
+        self.least(0)
 
 
 ALONE = Group()

@@ -1,5 +1,6 @@
 """Faults on demand. They are real: the same hardware and operating system report them."""
 
+import logging
 import os
 import resource
 import signal
@@ -14,6 +15,8 @@ from bulkhead.gpu.startup import Prepared
 from bulkhead.messages.base import unpack
 from bulkhead.messages.faults import Inject, InjectedKind
 from bulkhead.messages.steps import Step
+
+log = logging.getLogger(__name__)
 
 SPIN_CYCLES = 8 * 10**9
 """About 4.5 s: longer than a decode step is ever allowed, and bounded whatever else happens."""
@@ -32,6 +35,8 @@ class Injector:
             self.poison_tokens.add(request.token_id)
         elif request.kind == "nan":
             self._spoil_logits = True
+            if not self._prepared.runner.draws:
+                log.warning("no NaN is injected: only the last stage's ranks have logits")
         else:
             self._fault(request.kind)
 
@@ -73,5 +78,5 @@ class Injector:
             case "corrupt_kv":
                 # As a stray kernel would: scribble on every 61st slot of a layer, then fault.
                 for pool in self._prepared.runner.pools:
-                    pool.words[0, ::61] = 0x40404040
+                    pool.words[:1, ::61] = 0x40404040
                 self._fault("illegal_access")

@@ -59,7 +59,8 @@ class Projection(nn.Module):
         for expert in range(self.experts) or [None]:
             owner = parent if expert is None else f"{parent}.{expert}"
             for index, (name, cut) in enumerate(self.cuts.items()):
-                yield Part(f"{owner}.{name or own_name}", expert, index, slice(*bounds[index]), cut)
+                stored = f"{owner}.{name or own_name}".removeprefix(".")
+                yield Part(stored, expert, index, slice(*bounds[index]), cut)
 
     def view(self, part: Part) -> Matrix:
         whole, rows = self.matrix if part.expert is None else self.matrix[part.expert], part.rows

@@ -1,4 +1,7 @@
-"""Plans the copies from a checkpoint's layout to ours, and so checks it before anything is read."""
+"""Plans the copies from a checkpoint's layout to ours, and so checks it before anything is read.
+
+A rank reads only its share, except that to quantise a part of a row it reads all of that row.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,6 +12,7 @@ from torch import Tensor, nn
 from bulkhead.gpu.checkpoint import FLOAT_TYPES, Checkpoint, Shape
 from bulkhead.gpu.layers import Weight
 from bulkhead.gpu.linear import Part, Projection
+from bulkhead.gpu.rank import Cut
 from bulkhead.kernels.matrices import (
     BLOCK,
     RUN,
@@ -26,6 +30,9 @@ Copy: TypeAlias = Callable[[], int]
 ROWS_AT_ONCE = 1024
 """Converted together, which bounds the scratch memory."""
 
+DRAFT = "draft"
+"""The submodule that has a checkpoint of its own."""
+
 # How the families that store all of a layer's experts in one tensor arrange them.
 _INPUTS_FIRST = ("GptOss", "Llama4")
 _INTERLEAVED = ("GptOss",)
@@ -33,7 +40,10 @@ _INTERLEAVED = ("GptOss",)
 
 def plan(model: nn.Module, checkpoint: Checkpoint) -> list[Copy]:
     copies = [
-        copy for path, module in model.named_modules() for copy in _module(checkpoint, path, module)
+        copy
+        for path, module in model.named_modules()
+        if path.partition(".")[0] != DRAFT
+        for copy in _module(checkpoint, path, module)
     ]
     checkpoint.check_names()
     return copies
@@ -43,63 +53,77 @@ def _module(checkpoint: Checkpoint, path: str, module: nn.Module) -> Iterator[Co
     if not isinstance(module, Projection):
         for name, parameter in module.named_parameters(path, recurse=False):
             if isinstance(module, Weight) and parameter.dim() == 2:
-                yield _matrix(checkpoint, path, Matrix(parameter))
+                columns = Cut.of(parameter.shape[1])
+                yield _matrix(checkpoint, path, Matrix(parameter), module.rows, columns)
             else:
-                yield _vector(checkpoint, name, parameter)
+                yield from _vector(checkpoint, name, parameter, Cut.of(len(parameter)))
     elif module.experts and all(f"{p.name}.weight" not in checkpoint for p in module.parts(path)):
         yield from _stack(checkpoint, path, module)
     else:
         for part in module.parts(path):
             target = module.view(part)
-            yield _matrix(checkpoint, part.name, target)
-            if target.bias is not None:
-                yield _vector(checkpoint, f"{part.name}.bias", target.bias)
+            yield _matrix(checkpoint, part.name, target, part.cut, module.columns)
+            if module.biased:
+                yield from _vector(checkpoint, f"{part.name}.bias", target.bias, part.cut)
 
 
-def _vector(checkpoint: Checkpoint, name: str, target: Tensor) -> Copy:
-    checkpoint.expect(name, target.shape)
-    return lambda: target.copy_(checkpoint.read(name)).nbytes
+def _vector(checkpoint: Checkpoint, name: str, target: Tensor | None, cut: Cut) -> Iterator[Copy]:
+    """Without a target, another rank holds it."""
+    checkpoint.expect(name, (cut.whole,))
+    if target is not None:
+        yield lambda: target.copy_(checkpoint.read(name, cut.span)).nbytes
 
 
-def _matrix(checkpoint: Checkpoint, path: str, target: Matrix) -> Copy:
-    name, (outputs, inputs) = f"{path}.weight", target.values.shape
+def _matrix(checkpoint: Checkpoint, path: str, target: Matrix, rows: Cut, columns: Cut) -> Copy:
+    name, shape = f"{path}.weight", (rows.whole, columns.whole)
     declared_fp8 = target.format is Format.FP8 and checkpoint.spec.quantization is not None
     if not (declared_fp8 or checkpoint.is_fp8(name)):
-        checkpoint.expect(name, (outputs, inputs))
-        return lambda: _fill(target, Matrix(checkpoint.read(name)))
+        checkpoint.expect(name, shape)
+        wanted, kept = _plain_columns(target, columns)
+        return lambda: _fill(target, Matrix(checkpoint.read(name, rows.span, wanted)), kept)
 
     # Both multiply, despite the name.
     scale = f"{name}_scale_inv" if f"{name}_scale_inv" in checkpoint else f"{name}_scale"
-    checkpoint.expect(name, (outputs, inputs), types=["F8_E4M3"])
-    checkpoint.expect(scale, *_scale_shapes(target), types=[*FLOAT_TYPES, "F8_E8M0"])
+    checkpoint.expect(name, shape, types=["F8_E4M3"])
+    checkpoint.expect(scale, *_scale_shapes(target, rows, columns), types=[*FLOAT_TYPES, "F8_E8M0"])
 
     def copy() -> int:
-        scales = checkpoint.read(scale).float()
+        scales, start = checkpoint.read(scale).float(), columns.start
         scales = scales if scales.dim() == 2 else scales.view(-1, 1)
-        if len(scales) not in (1, outputs):
-            scales = scales.repeat_interleave(BLOCK, 0)[:outputs]
-        return _fill(target, Matrix(checkpoint.read(name), scales.expand(outputs, -1)))
+        if len(scales) not in (1, rows.whole):
+            scales = scales.repeat_interleave(BLOCK, 0)[: rows.whole]
+        if scales.shape[1] > 1:
+            scales = scales[:, start // BLOCK : blocks_in(columns.stop)]
+            start -= start % BLOCK if target.scales is None else 0
+        values = checkpoint.read(name, rows.span, slice(start, columns.stop))
+        stored = Matrix(values, scales.expand(rows.whole, -1)[rows.span])
+        return _fill(target, stored, slice(columns.start - start, None))
 
     return copy
 
 
-def _scale_shapes(target: Matrix) -> list[Shape]:
+def _plain_columns(target: Matrix, columns: Cut) -> tuple[slice, slice]:
+    """Those to read, and which of these to keep. A row's scale must not depend on the cut."""
+    everything = slice(None)
+    return (everything, columns.span) if target.format is Format.FP8 else (columns.span, everything)
+
+
+def _scale_shapes(target: Matrix, rows: Cut, columns: Cut) -> list[Shape]:
     """Those that the target can take without a loss."""
-    outputs, inputs = target.values.shape
-    blocks = blocks_in(outputs), blocks_in(inputs)
-    down, across = (outputs, blocks[1]) if target.scales is None else target.scales.shape
-    by_block: list[Shape] = [blocks] if across == blocks[1] else []
-    by_row: list[Shape] = [(outputs, 1), (outputs,)] if down == outputs else []
+    touched = blocks_in(columns.stop) - columns.start // BLOCK
+    down, across = (len(rows), touched) if target.scales is None else target.scales.shape
+    blocks = blocks_in(rows.whole), blocks_in(columns.whole)
+    by_block: list[Shape] = [blocks] if across == touched else []
+    by_row: list[Shape] = [(rows.whole, 1), (rows.whole,)] if down == len(rows) else []
     return [*by_block, *by_row, (), (1,), (1, 1)]
 
 
 def _stack(checkpoint: Checkpoint, path: str, module: Projection) -> Iterator[Copy]:
-    architecture, experts = checkpoint.spec.architecture, module.experts
-    outputs, inputs = module.outputs, module.inputs
-    packed, inputs_first = (
-        module.matrix.format is Format.MXFP4,
-        architecture.startswith(_INPUTS_FIRST),
-    )
+    architecture, experts, columns = checkpoint.spec.architecture, module.experts, module.columns
+    heights = [cut.whole for cut in module.cuts.values()]
+    outputs, inputs = sum(heights), columns.whole
+    packed = module.matrix.format is Format.MXFP4
+    inputs_first = architecture.startswith(_INPUTS_FIRST)
     if packed:
         runs = experts, outputs, inputs // RUN
         checkpoint.expect(f"{path}_blocks", (*runs, RUN // 2), types=["U8"])
@@ -108,32 +132,40 @@ def _stack(checkpoint: Checkpoint, path: str, module: Projection) -> Iterator[Co
         checkpoint.expect(
             path, (experts, *((inputs, outputs) if inputs_first else (outputs, inputs)))
         )
-    if module.bias is not None:
+    if module.biased:
         checkpoint.expect(f"{path}_bias", (experts, outputs))
 
     def copy(part: Part) -> int:
-        target, rows = module.view(part), part.rows
+        assert part.expert is not None
+        target, expert, before = module.view(part), part.expert, sum(heights[: part.index])
+        rows = slice(before + part.cut.start, before + part.cut.stop)
         if architecture.startswith(_INTERLEAVED):
-            rows = slice(part.index, None, len(module.cuts))
+            step = len(heights)
+            rows = slice(part.cut.start * step + part.index, part.cut.stop * step, step)
 
-        def read(suffix: str, transposed: bool = False) -> Tensor:
-            stored, device = checkpoint.read(path + suffix, part.expert), target.values.device
-            return stored[:, rows].to(device).T if transposed else stored[rows].to(device)
+        def read(suffix: str, *index: slice) -> Tensor:
+            return checkpoint.read(path + suffix, expert, *index).to(target.values.device)
 
         if target.bias is not None:
-            target.bias.copy_(read("_bias"))
+            target.bias.copy_(read("_bias", rows))
         if not packed:
-            return _fill(target, Matrix(read("", inputs_first)))
+            wanted, kept = _plain_columns(target, columns)
+            values = read("", wanted, rows).T if inputs_first else read("", rows, wanted)
+            return _fill(target, Matrix(values), kept)
         assert target.scales is not None
-        values, scales = pack_mxfp4(read("_blocks"), read("_scales"))
+        own = slice(columns.start // RUN, columns.stop // RUN)
+        values, scales = pack_mxfp4(read("_blocks", rows, own), read("_scales", rows, own))
         target.scales.copy_(scales)
         return target.values.copy_(values).nbytes
 
     return (partial(copy, part) for part in module.parts(path))
 
 
-def _fill(target: Matrix, stored: Matrix) -> int:
-    """Each is plain or FP8. Stored scales have been spread out to one line for each row."""
+def _fill(target: Matrix, stored: Matrix, kept: slice) -> int:
+    """Each is plain or FP8. Stored scales have been spread out to one line for each row.
+
+    A conversion may need more columns than the target's, which are `kept`.
+    """
     if target.format is stored.format:
         target.values.copy_(stored.values)
         if target.scales is not None and stored.scales is not None:
@@ -144,8 +176,9 @@ def _fill(target: Matrix, stored: Matrix) -> int:
         rows = slice(start, start + ROWS_AT_ONCE)
         values = stored.values[rows].to(target.values.device)
         if target.scales is not None:
-            target.values[rows], target.scales[rows] = quantize_fp8(values)
+            values, target.scales[rows] = quantize_fp8(values)
         elif stored.scales is not None:
             scales = stored.scales[rows].to(values.device)
-            target.values[rows] = dequantize(Matrix(values, scales), target.values.dtype)
+            values = dequantize(Matrix(values, scales), target.values.dtype)
+        target.values[rows] = values[:, kept]
     return target.values.nbytes

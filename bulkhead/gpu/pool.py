@@ -1,6 +1,7 @@
 """The KV pools: keys and values by slot, and beside them a checksum for each slot.
 
 There is a main pool and, for a model that mixes them with others, one for sliding-window layers.
+On a stage of a pipeline either may have no layers, and then holds only checksums.
 """
 
 import bisect
@@ -54,7 +55,7 @@ class PoolShape:
         parts = data.split_with_sizes(self._sizes(slot_counts))
         for layout, slots, part in zip(self._layouts, slot_counts, parts, strict=True):
             end = slots * (layout.slot_bytes - CHECKSUM_BYTES)
-            words = part[:end].view(torch.int32).view(layout.planes, slots, -1)
+            words = part[:end].view(torch.int32).view(layout.planes, slots, layout.plane_bytes // 4)
             pools.append(self._pool(layout, words, part[end:].view(torch.int32)[:slots]))
         return pools
 
@@ -80,7 +81,7 @@ class PoolShape:
         executor = self._config.executor
         dtype = torch.float8_e4m3fn if executor.fp8_kv else getattr(torch, executor.dtype)
         planes = words.view(dtype).unflatten(2, (self._config.local_model.kv_heads, -1))
-        by_layer = map(tuple, planes.split(layout.planes_per_layer))
+        by_layer = map(tuple, planes.unflatten(0, (len(layout.layers), layout.planes_per_layer)))
         return KVPool(dict(zip(layout.layers, by_layer, strict=True)), words, checksums)
 
 

@@ -11,15 +11,11 @@ import attrs
 
 from bulkhead.gpu.group import Group
 from bulkhead.kernels.bundle import Kernels
-from bulkhead.kernels.matrices import BLOCK, RUN
-from bulkhead.messages.config import StartError
 from bulkhead.messages.model import ModelSpec
-from bulkhead.messages.parallelism import Shard
+from bulkhead.messages.parallelism import Shard, grain_of
 
 ALIGNED = 16
 """Products are fastest on widths that are multiples of this."""
-
-_SHARING_A_SCALE = {"fp8_blocks": BLOCK, "mxfp4": RUN, "fp8_rows": 1}
 
 
 @attrs.frozen
@@ -62,17 +58,11 @@ class Rank:
 
     def inner(self, spec: ModelSpec, width: int) -> Cut:
         """Of an MLP. Quantised values that share a scale stay together."""
-        grain = _SHARING_A_SCALE[spec.quantization.format] if spec.quantization else 1
-        return self.cuts(width, grain)[self.shard.part]
+        return self.cuts(width, grain_of(spec))[self.shard.part]
 
     def cuts(self, width: int, grain: int = 1) -> list[Cut]:
         """For each of the stage's ranks."""
         parts = self.shard.parts
-        if (most := -(-width // grain)) < parts:
-            raise StartError(
-                f"--tp-size {parts} cannot split a width of {width} that is stored in runs of "
-                f"{grain}. Choose a size of at most {most}"
-            )
         return _deal(width, parts, max(grain, ALIGNED) if width >= parts * ALIGNED else grain)
 
 

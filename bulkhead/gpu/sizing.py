@@ -3,6 +3,7 @@
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import Self
 
 import attrs
 
@@ -15,6 +16,9 @@ CONTEXT_BYTES = 640 << 20
 
 SLACK_BYTES = 512 << 20
 """For fragmentation, and for kernels that the libraries load on meeting a new shape."""
+
+UNCOUNTED_BYTES = 1 << 30
+"""What a rank takes beside its context and torch's own count: kernels, graphs, NCCL's buffers."""
 
 CPU_POOL_TOKENS = 32768
 """The default on a CPU, unless the context is longer or memory is short."""
@@ -34,6 +38,16 @@ class GpuMemory:
     weights: int
     executor_peak: int
 
+    @classmethod
+    def of_a_share(cls, ranks: int, total: int, free: int, weights: int, reserved: int) -> Self:
+        """Ranks on one card each plan for an equal part: none can tell what the others take."""
+        peak = reserved + CONTEXT_BYTES + UNCOUNTED_BYTES
+        return cls(total // ranks, min(free, total // ranks - weights - peak), weights, peak)
+
+
+def card_sharers(config: DeviceConfig) -> int:
+    return 1 if config.parallelism.gpu_step else config.parallelism.node_ranks
+
 
 def gpu_pool_tokens(
     config: DeviceConfig, shape: PoolShape, memory: GpuMemory, standbys: int
@@ -48,10 +62,10 @@ def gpu_pool_tokens(
         return tokens
     least = shape.bytes_for(config.limits.page_size)
     facts = (
-        f"the GPU has {gib(memory.total)}, the weights take {gib(memory.weights)}, and the "
-        f"largest batch takes {gib(memory.executor_peak)} in each of {standbys + 1} executors "
-        f"(standbys included), which leaves {gib(max(0, room))} for KV, and the smallest "
-        f"pool takes {gib(least)}"
+        f"the GPU has {gib(memory.total)}{_for_each(card_sharers(config))}, the weights take "
+        f"{gib(memory.weights)}, and the largest batch takes {gib(memory.executor_peak)} in each "
+        f"of {standbys + 1} executors (standbys included), which leaves {gib(max(0, room))} for "
+        f"KV, and the smallest pool takes {gib(least)}"
     )
     if shape.tokens_in(room) == 0:
         raise StartError(
@@ -78,8 +92,8 @@ def cpu_pool_tokens(config: DeviceConfig, shape: PoolShape, weights: int, total:
     if tokens == 0 or weights + shape.bytes_for(tokens) > total:
         raise StartError(
             f"a KV pool of {tokens} tokens ({gib(shape.bytes_for(tokens))}) cannot serve: this "
-            f"machine has {gib(total)} and the weights take {gib(weights)}. "
-            "Change --max-total-tokens or --mem-fraction-static"
+            f"machine has {gib(total)}{_for_each(config.parallelism.node_ranks)} and the weights "
+            f"take {gib(weights)}. Change --max-total-tokens or --mem-fraction-static"
         )
     return tokens
 
@@ -98,9 +112,17 @@ def host_tier_pages(config: DeviceConfig, pool_tokens: int, room: int) -> int:
     if pages * page_bytes > room:
         raise StartError(
             f"{flag} asks for {pages * page_bytes / 1e9:.1f} GB of host memory, and this machine "
-            f"can spare {max(0, room) / 1e9:.1f} GB. Choose a --hicache-size below that"
+            f"can spare {max(0, room) / 1e9:.1f} GB{_for_each(config.parallelism.node_ranks)}. "
+            "Choose a --hicache-size below that"
         )
     return pages
+
+
+def host_room(config: DeviceConfig) -> int:
+    """A rank's part of what can be pinned. Other replicas may or may not have taken theirs."""
+    layout, total = config.parallelism, host_memory_bytes()
+    beside = len(layout.by_node(config.replica)[config.node])
+    return min(spare_host_bytes() // beside, (total - _host_reserve(total)) // layout.node_ranks)
 
 
 def spare_host_bytes() -> int:
@@ -114,7 +136,11 @@ def spare_host_bytes() -> int:
         with suppress(OSError, KeyError):  # the other version of cgroups
             used = _figures(CGROUP / name)
             spare = min(spare, total - sum(used[kind] for kind in kinds.split()))
-    return min(spare, total) - min(HOST_RESERVE_BYTES, total // 10)
+    return min(spare, total) - _host_reserve(total)
+
+
+def _host_reserve(total: int) -> int:
+    return min(HOST_RESERVE_BYTES, total // 10)
 
 
 def host_memory_bytes() -> int:
@@ -128,6 +154,10 @@ def host_memory_bytes() -> int:
 
 def _figures(path: Path) -> dict[str, int]:
     return {name: int(figure) for name, figure, *_ in map(str.split, path.read_text().splitlines())}
+
+
+def _for_each(ranks: int) -> str:
+    return f" for each of {ranks} ranks" if ranks > 1 else ""
 
 
 def gib(size: int) -> str:

@@ -1,22 +1,26 @@
 """From a configuration to a warm runner on held memory.
 
 The first executor makes the memory, and its successors map it. From there on they are alike: each
-warms up on scratch memory, and has the real pool read-only until it is promoted.
+warms up on scratch memory, and has the real pool read-only until it is promoted. The ranks of a
+group go through all this side by side.
 """
 
 import gc
 import logging
+from collections.abc import Callable
 
 import attrs
 import torch
 from msgspec.structs import replace
 
 from bulkhead.gpu import host_tier, sizing, weights
-from bulkhead.gpu.batch import Model
 from bulkhead.gpu.checkpoint import Checkpoint
+from bulkhead.gpu.group import Group
 from bulkhead.gpu.memory import Region, region_type
 from bulkhead.gpu.models import build_model
+from bulkhead.gpu.models.decoder import Decoder
 from bulkhead.gpu.pool import PoolShape
+from bulkhead.gpu.rank import Rank
 from bulkhead.gpu.runner import Runner
 from bulkhead.gpu.transfers import Transfers
 from bulkhead.gpu.warmup import StepCost, scratch_tokens, warm_up
@@ -43,7 +47,12 @@ class Prepared:
 
 
 class Startup:
-    def __init__(self, config: DeviceConfig, kernels: Kernels | None = None) -> None:
+    def __init__(
+        self,
+        config: DeviceConfig,
+        kernels: Kernels | None = None,
+        join: Callable[[], Group] = Group,
+    ) -> None:
         self._config = config
         self._device = torch.device(config.executor.device)
         self._dtype: torch.dtype = getattr(torch, config.executor.dtype)
@@ -53,20 +62,21 @@ class Startup:
         if self._device.type == "cuda":
             torch.cuda.set_device(config.gpu_id)
             self._free_at_start, _ = torch.cuda.mem_get_info()
+        self._group = join()  # only now, so that its buffers count as the executor's
 
     def load(self, standbys: int = 0) -> Prepared:
         """Makes the memory: reads the weights, and sizes the pool with room for standbys."""
         config, checkpoint = self._config, None
         if config.tiers and config.tiers.host_bytes is not None:  # before minutes of loading
-            sizing.host_tier_pages(config, 0, sizing.spare_host_bytes())
+            sizing.host_tier_pages(config, 0, sizing.host_room(config))
         if not config.executor.dummy_weights:
-            checkpoint = Checkpoint(config.model)
-        tied_head = checkpoint.tied_head if checkpoint else config.model.tied_head
+            checkpoint = Checkpoint(config.model, config.shard)
+        tied_head = self._ties_head(checkpoint) if checkpoint else config.model.tied_head
         model = self._build_model(tied_head)
         weight_bytes = weights.weight_bytes(model, self._dtype)
         try:
             held_weights = self._fill(model, weight_bytes, checkpoint)
-            tokens = self._size_pool(model, weight_bytes, standbys)
+            tokens = self._group.least(self._size_pool(model, weight_bytes, standbys))
         except (torch.OutOfMemoryError, MemoryError) as error:
             raise StartError(
                 f"the weights ({sizing.gib(weight_bytes)}) and a step of "
@@ -100,14 +110,22 @@ class Startup:
         pool = self._region(pool_descriptor, memory.pool_bytes)
         return self._finish(model, held_weights, pool, memory, host)
 
-    def _build_model(self, tied_head: bool) -> Model:
-        spec = replace(self._config.model, tied_head=tied_head)
-        return build_model(replace(self._config, model=spec), self._kernels, self._device)
+    def _ties_head(self, checkpoint: Checkpoint) -> bool:
+        """The last stage's ranks each compare their own rows."""
+        shard, spec = self._config.shard, self._config.model
+        rows = Rank(self._kernels, shard, self._group).cuts(spec.vocab_size)[shard.part]
+        return bool(self._group.least(int(not shard.last or checkpoint.ties_head(rows.span))))
 
-    def _fill(self, model: Model, size: int, checkpoint: Checkpoint | None) -> Region:
-        if self._device.type == "cpu" and size > (total := sizing.host_memory_bytes()):
+    def _build_model(self, tied_head: bool) -> Decoder:
+        spec = replace(self._config.model, tied_head=tied_head)
+        config = replace(self._config, model=spec)
+        return build_model(config, self._kernels, self._device, self._group)
+
+    def _fill(self, model: Decoder, size: int, checkpoint: Checkpoint | None) -> Region:
+        if self._device.type == "cpu" and size > (total := self._host_share()):
             raise StartError(
-                f"the weights take {sizing.gib(size)}, and this machine has {sizing.gib(total)}"
+                f"the weights take {sizing.gib(size)}, and this machine has {sizing.gib(total)} "
+                "for them"
             )
         region = self._region.create("weights", size)
         weights.bind(model, region.data, self._dtype)
@@ -115,31 +133,38 @@ class Startup:
         if checkpoint is None:
             weights.randomize(model)
         else:
-            weights.load(model, checkpoint)
+            draft = self._config.draft
+            weights.load(model, checkpoint, Checkpoint(draft.model) if draft else None)
         region.protect(writable=False)
         return region
 
-    def _size_pool(self, model: Model, weight_bytes: int, standbys: int) -> int:
+    def _host_share(self) -> int:
+        return sizing.host_memory_bytes() // self._config.parallelism.node_ranks
+
+    def _size_pool(self, model: Decoder, weight_bytes: int, standbys: int) -> int:
         if self._device.type == "cpu":
-            total = sizing.host_memory_bytes()
+            total = self._host_share()
             return sizing.cpu_pool_tokens(self._config, self._shape, weight_bytes, total)
         log.info("compiling kernels and measuring the largest batch; a first start takes minutes")
         # A whole rehearsal, because graphs hold the pool's addresses and so must come after it.
         rehearsal, _ = self._warm_runner(model)
         rehearsal.capture_graphs(rehearsal.pools)
-        free, total = torch.cuda.mem_get_info()
+        self._group.align()
+        (free, total), reserved = torch.cuda.mem_get_info(), torch.cuda.memory_reserved()
         del rehearsal
         self._return_spare_memory()
         peak = self._free_at_start - free - weight_bytes + sizing.CONTEXT_BYTES
         measured = sizing.GpuMemory(total, free, weight_bytes, peak)
+        if (ranks := sizing.card_sharers(self._config)) > 1:
+            measured = sizing.GpuMemory.of_a_share(ranks, total, free, weight_bytes, reserved)
         return sizing.gpu_pool_tokens(self._config, self._shape, measured, standbys)
 
     def _make_host_tier(self, memory: HeldMemory) -> tuple[int, int]:
         """Returns its pages and its descriptor."""
-        config, room = self._config, sizing.spare_host_bytes()
+        config, room = self._config, sizing.host_room(self._config)
         if self._device.type == "cpu":  # the pool takes its memory only as it is used
             room -= memory.pool_bytes
-        pages = sizing.host_tier_pages(config, memory.pool_tokens, room)
+        pages = self._group.least(sizing.host_tier_pages(config, memory.pool_tokens, room))
         log.info("the host tier holds %d tokens", pages * config.limits.page_size)
         try:
             return pages, host_tier.create(config, pages)
@@ -149,13 +174,14 @@ class Startup:
                 "Choose a smaller --hicache-size"
             ) from error
 
-    def _warm_runner(self, model: Model) -> tuple[Runner, StepCost]:
+    def _warm_runner(self, model: Decoder) -> tuple[Runner, StepCost]:
         scratch = self._shape.scratch(scratch_tokens(self._config), self._device)
         runner = Runner(self._config, model, self._kernels, scratch)
+        self._group.align()  # or a peer that is still loading would be timed
         return runner, warm_up(runner, self._config)
 
     def _finish(
-        self, model: Model, held: Region, pool: Region, memory: HeldMemory, host: int | None
+        self, model: Decoder, held: Region, pool: Region, memory: HeldMemory, host: int | None
     ) -> Prepared:
         runner, cost = self._warm_runner(model)
         runner.capture_graphs(self._shape.over(pool.data, memory.pool_tokens))

@@ -49,7 +49,8 @@ class Transfers:
         else:
             address = host_tier.map_for_gpu(config, descriptor, slots)
             self.load_lane, self.offload_lane = CudaLane(), CudaLane()
-        self._layers: dict[int, Strip] = {}
+        self._layers = layers = config.shard.layers
+        self._turns: list[list[Strip]] = [[] for _ in layers]
         self._pools: list[Strip] = []
         self._checksums: list[Strip] = []
         page_size = self._layout.page_size
@@ -58,13 +59,15 @@ class Transfers:
             device = pool.words.data_ptr() + planes * pool.slots * layout.plane_bytes
             host = address + planes * piece
             self._pools.append(Strip(index, device, host, piece))
-            for layer, own in zip(
-                layout.layers, planes.reshape(len(layout.layers), -1), strict=True
-            ):
-                self._layers[layer] = Strip(index, device[own], host[own], piece)
-            starts = np.array([pool.checksums.data_ptr()]), host[-1:] + piece
+            by_layer = planes.reshape(len(layout.layers), layout.planes_per_layer)
+            for layer, own in zip(layout.layers, by_layer, strict=True):
+                self._turns[_turn_of(layer, layers)].append(
+                    Strip(index, device[own], host[own], piece)
+                )
+            starts = np.array([[pool.checksums.data_ptr()], [address + layout.planes * piece]])
             self._checksums.append(Strip(index, *starts, page_size * CHECKSUM_BYTES))
             address += page_size * layout.slot_bytes
+        self._turns[-1] += self._checksums
 
     def bytes_in(self, transfer: Transfer) -> int:
         return len(transfer.pages) // 4 * self._layout.page_bytes
@@ -72,12 +75,11 @@ class Transfers:
     def load(self, transfer: Transfer) -> "Arrival":
         pieces = self._pieces_of(transfer)
 
-        def copy_layer(layer: int) -> None:
-            last = layer == len(self._layers) - 1
-            for strip in self._layers[layer], *(self._checksums if last else ()):
+        def copy_turn(turn: int) -> None:
+            for strip in self._turns[turn]:
                 self.load_lane.copy(*pieces(strip))
 
-        return Arrival(self.load_lane, copy_layer, len(self._layers))
+        return Arrival(self.load_lane, copy_turn, self._layers)
 
     def offload(self, transfer: Transfer) -> Packed:
         """Waits for the copy, and returns the pages that are bad. Any one thread may call it."""
@@ -116,18 +118,24 @@ class Transfers:
 class Arrival:
     """A load, which runs ahead of its step layer by layer."""
 
-    def __init__(self, lane: Lane[Any], copy_layer: Callable[[int], None], layers: int) -> None:
-        self._lane, self._copy_layer, self._layers = lane, copy_layer, layers
+    def __init__(self, lane: Lane[Any], copy_turn: Callable[[int], None], layers: range) -> None:
+        self._lane, self._copy_turn, self._layers = lane, copy_turn, layers
         self._start = lane.mark()
         self._marks: list[Any] = []
 
     def reach(self, layer: int) -> None:
         """What is launched after this finds that layer's pages in place."""
-        for ahead in range(len(self._marks), min(layer + 1 + LAYERS_AHEAD, self._layers)):
-            self._copy_layer(ahead)
+        turn = _turn_of(layer, self._layers)
+        for ahead in range(len(self._marks), min(turn + 1 + LAYERS_AHEAD, len(self._layers))):
+            self._copy_turn(ahead)
             self._marks.append(self._lane.mark())
-        self._lane.hold_until(self._marks[layer])
+        self._lane.hold_until(self._marks[turn])
 
     def seconds(self) -> float:
         """Call once the step has finished."""
         return self._lane.seconds_between(self._start, self._marks[-1])
+
+
+def _turn_of(layer: int, layers: range) -> int:
+    """A draft's layers come with the model's last, since a step may never reach them."""
+    return min(layer, layers[-1]) - layers.start

@@ -1,7 +1,6 @@
 """Lays a model's parameters over one region of held memory, and fills them."""
 
 import hashlib
-import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -13,19 +12,16 @@ import xxhash
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from bulkhead.gpu import loader
+from bulkhead.gpu import loader, random_weights
 from bulkhead.gpu.checkpoint import Checkpoint
-from bulkhead.gpu.layers import MODEL_DTYPE, Scale
-from bulkhead.gpu.linear import Projection, mxfp4_row
-from bulkhead.kernels.matrices import Format
+from bulkhead.gpu.layers import MODEL_DTYPE
+from bulkhead.gpu.linear import Projection
+from bulkhead.gpu.models.decoder import Decoder
 
 ALIGNMENT = 256
 THREADS = 4
 CHUNK = 16 << 20
-"""How many values pass through scratch memory at once."""
-
-FP4_DEVIATION = 2.93
-"""Of the sixteen values that four bits stand for."""
+"""How many bytes pass through scratch memory at once."""
 
 
 def weight_bytes(model: nn.Module, dtype: torch.dtype) -> int:
@@ -43,8 +39,10 @@ def bind(model: nn.Module, data: Tensor, dtype: torch.dtype) -> None:
     model.load_state_dict(views, assign=True)
 
 
-def load(model: nn.Module, checkpoint: Checkpoint) -> None:
+def load(model: nn.Module, checkpoint: Checkpoint, draft: Checkpoint | None = None) -> None:
     copies = loader.plan(model, checkpoint)
+    if draft:
+        copies += loader.plan(model.get_submodule(loader.DRAFT), draft)
     total = sum(parameter.nbytes for parameter in model.parameters())
     with (
         tqdm(desc="Loading weights", total=total, unit="B", unit_scale=True) as progress,
@@ -55,44 +53,9 @@ def load(model: nn.Module, checkpoint: Checkpoint) -> None:
         progress.update(total - progress.n)  # scales went uncounted
 
 
-def randomize(model: nn.Module) -> None:
-    """The same every time, and scaled so that activations stay near 1.
-
-    Random attention averages its tokens, until all look alike and choose the same experts. So it
-    is kept quiet, and a token's own embedding loud, unless that also has to serve as the head.
-    """
-    device = next(model.parameters()).device
-    generator = torch.Generator(device).manual_seed(0)
-    modules = dict(model.named_modules())
-    layers = sum(path.endswith("o_proj") for path in modules)
-    for path, module in modules.items():
-        for name, parameter in module.named_parameters(recurse=False):
-            deviation = parameter.shape[-1] ** -0.5
-            if name.endswith("bias"):
-                parameter.normal_(0.0, 0.01, generator=generator)
-            elif path == "embed_tokens" and "lm_head" in modules:
-                parameter.normal_(generator=generator)
-            elif not isinstance(module, Projection):
-                parameter.normal_(float(isinstance(module, Scale)), deviation, generator=generator)
-        if isinstance(module, Projection):
-            gain = 1 / layers if path.endswith("o_proj") else 1.0
-            _randomize_matrix(module, (gain / module.inputs) ** 0.5, generator)
-    _settle(device)
-
-
-def _randomize_matrix(module: Projection, deviation: float, generator: torch.Generator) -> None:
-    values, scales = module.weight, module.scales
-    if scales is None:
-        values.normal_(0.0, deviation, generator=generator)
-    elif module.matrix.format is Format.FP8:
-        for chunk in values.view(-1).split(CHUNK):
-            chunk.copy_(torch.randn(len(chunk), generator=generator, device=values.device))
-        scales.fill_(deviation)
-    else:
-        exponent = 127 + round(math.log2(deviation / FP4_DEVIATION))
-        unpadded, row_scales = mxfp4_row(module.inputs, 255, exponent)
-        values.random_(generator=generator).bitwise_and_(unpadded.to(values.device))
-        scales.copy_(row_scales.to(values.device))
+def randomize(model: Decoder) -> None:
+    random_weights.fill(model, model.spec)
+    _settle(next(model.parameters()).device)
 
 
 def digest(model: nn.Module) -> bytes:

@@ -79,3 +79,23 @@ class Shard(Section, frozen=True, kw_only=True):
         """The model with this rank's heads only."""
         kv_heads = model.kv_heads // self.kv_part(model)[1]
         return replace(model, query_heads=model.query_heads // self.parts, kv_heads=kv_heads)
+
+
+def grain_of(model: ModelSpec) -> int:
+    """An MLP's width is split in runs of this many: the values that share a scale."""
+    stored = model.quantization.format if model.quantization else ""
+    return {"fp8_blocks": 128, "mxfp4": 32}.get(stored, 1)
+
+
+def tp_sizes(model: ModelSpec) -> list[int]:
+    """Those that give each rank whole heads, and some of every MLP and of the vocabulary."""
+    mixture = model.mixture
+    widths = [mixture.width, mixture.shared_width or mixture.width] if mixture else []
+    if not all(map(model.mixture_in, range(model.layers))):
+        widths.append(model.mlp_width)
+    most = min(model.query_heads, model.vocab_size, -(-min(widths) // grain_of(model)))
+    return [
+        size
+        for size in range(1, most + 1)
+        if model.query_heads % size == 0 and 0 in (model.kv_heads % size, size % model.kv_heads)
+    ]

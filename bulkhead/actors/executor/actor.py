@@ -4,6 +4,7 @@ One thread launches a job while another waits for the result of the one before, 
 the next step queued when it ends the last. A third copies pages to the host tier. The event loop
 only moves messages and keeps watch.
 The first error of any kind ends the process: its successor starts from a clean context.
+The ranks of a group each run one of these, and are sent the same jobs.
 """
 
 import gc
@@ -11,8 +12,10 @@ import logging
 import math
 import os
 import socket
+import traceback
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar, assert_never
 
@@ -27,13 +30,15 @@ from bulkhead.actors.executor.watchdog import Watchdog
 from bulkhead.actors.executor.worker import Job, Result, Worker
 from bulkhead.actors.fair_clock import FairClock
 from bulkhead.actors.mailbox import Mailbox
+from bulkhead.gpu import collectives
 from bulkhead.gpu.errors import STICKY_KINDS, diagnose
+from bulkhead.gpu.group import Group
 from bulkhead.gpu.startup import Prepared, Startup
 from bulkhead.messages.base import Role
 from bulkhead.messages.config import Config, StartError
 from bulkhead.messages.faults import Faulted, FaultKind, Inject
 from bulkhead.messages.inboxes import ToExecutor
-from bulkhead.messages.lifecycle import Launch, PeerDown, PeerUp, Promote, Ready
+from bulkhead.messages.lifecycle import Launch, PeerDown, PeerUp, Promote, Ready, Rendezvous
 from bulkhead.messages.steps import Compile, Offload, Step, Verify
 
 log = logging.getLogger(__name__)
@@ -47,8 +52,10 @@ COMPILER_PATHS = ("triton/compiler/", "triton/runtime/build", "flashinfer/jit/",
 class Line:
     """Jobs that finish in order. Unbounded in name only: the scheduler bounds what it sends."""
 
-    def __init__(self) -> None:
+    def __init__(self, remembered: int = 0) -> None:
         self.unfinished: deque[Job] = deque()
+        self.finished_s: deque[float] = deque(maxlen=remembered)
+        """The latest jobs' estimates. Later stages may still be at work on them."""
         self.to_collect, self.launched = trio.open_memory_channel[tuple[Job, Result]](math.inf)
         self.advanced = trio.lowlevel.ParkingLot()
 
@@ -64,7 +71,7 @@ class Executor:
         self._mailbox, self._config, self._device = mailbox, config, device
         self._matchers = Matchers(config)
         self._worker = Worker(prepared, self._matchers)
-        self._steps, self._offloads = Line(), Line()
+        self._steps, self._offloads = Line(config.limits.steps_in_flight), Line()
         self._to_launch, self._queued = trio.open_memory_channel[Job](math.inf)
 
     async def serve(self) -> None:
@@ -95,7 +102,7 @@ class Executor:
                 self._matchers.forget_compiles()
                 for job in *self._steps.unfinished, *self._offloads.unfinished:
                     job.wanted = False
-            case PeerUp():
+            case PeerUp() | Rendezvous():
                 pass
             case _:
                 assert_never(message)
@@ -120,7 +127,7 @@ class Executor:
         async for job, result in line.launched:
             answer = await _call(thread, self._config, result, job.step)
             log.debug("finished %s %s", type(job.work).__name__, job.step or "")
-            line.unfinished.popleft()
+            line.finished_s.append(line.unfinished.popleft().estimate_s)
             line.advanced.unpark_all()
             if answer is not None and job.wanted:
                 self._mailbox.send(Role.SCHEDULER, answer)
@@ -138,11 +145,28 @@ class Executor:
                 continue
             stack = launcher.stack()
             compiling = any(path in frame.filename for frame in stack for path in COMPILER_PATHS)
-            seconds = clock.tick(trio.current_time())
-            if problem := watchdog.tick(job, seconds, job.estimate_s, compiling=compiling):
-                raise ActorFault(
-                    Faulted(FaultKind.HANG, problem, "".join(stack.format()), job.step)
-                )
+            seconds, peers_s = clock.tick(trio.current_time()), None
+            if job.step is not None and await self._may_wait_for_peers(stack):
+                stages = self._config.model.layers / len(self._config.shard.layers)
+                peers_s = stages * (job.estimate_s + sum(line.finished_s))
+            if problem := watchdog.tick(
+                job, seconds, job.estimate_s, compiling=compiling, peers_s=peers_s
+            ):
+                kind = FaultKind.HANG if peers_s is None else FaultKind.COLLECTIVE
+                raise ActorFault(Faulted(kind, problem, "".join(stack.format()), job.step))
+
+    async def _may_wait_for_peers(self, stack: traceback.StackSummary) -> bool:
+        """A GPU shows only whether it is busy, so a kernel that never ends also counts."""
+        if self._config.parallelism.ranks == 1:
+            return False
+        if any(frame.filename == collectives.__file__ for frame in stack):
+            return True
+        if self._config.executor.device == "cpu":
+            return False
+        idle = torch.cuda.default_stream(self._config.gpu_id).query
+        with trio.move_on_after(WATCH_INTERVAL_S), suppress(RuntimeError):  # the job reports that
+            return not await trio.to_thread.run_sync(idle, abandon_on_cancel=True)
+        return True
 
 
 async def _call(
@@ -159,18 +183,38 @@ async def _call(
         raise ActorFault(msgspec.structs.replace(report, step=step, fenced=fenced)) from error
 
 
-def _prepare(launch: Launch) -> Prepared:
+async def _meet(mailbox: Mailbox[ToExecutor], launch: Launch) -> Callable[[], Group]:
+    """Finds the place where the ranks meet. What is returned joins them."""
+    config, address = launch.config, launch.address
+    if config.parallelism.ranks == 1:
+        return Group
+    if config.rank == 0:
+        store, place = collectives.open_store(address)
+        mailbox.send(Role.SUPERVISOR, place)
+        return lambda: collectives.Collectives(config, store, address)
+    while True:  # nothing else is meant for a rank that is not ready
+        for message in await anext(mailbox):
+            if isinstance(message, Rendezvous):
+                reach = partial(collectives.reach_store, message)
+                return lambda: collectives.Collectives(config, reach(), address)
+
+
+def _prepare(launch: Launch, join: Callable[[], Group]) -> Prepared:
+    startup = Startup(launch.config, join=join)
     if launch.memory is not None:
-        return Startup(launch.config).attach(launch.memory, *launch.descriptors)
-    prepared = Startup(launch.config).load(launch.config.supervisor.standbys)
+        return startup.attach(launch.memory, *launch.descriptors)
+    prepared = startup.load(launch.config.supervisor.standbys)
     with socket.socket(fileno=launch.descriptors[0]) as supervisor:
         socket.send_fds(supervisor, [b"."], prepared.descriptors)
     return prepared
 
 
 async def run(mailbox: Mailbox[ToExecutor], launch: Launch) -> None:
+    if (neighbours := launch.config.parallelism.node_ranks) > 1:
+        torch.set_num_threads(max(1, torch.get_num_threads() // neighbours))
+    join = await _meet(mailbox, launch)
     with PinnedThread("device") as device:
-        prepared = await _call(device, launch.config, partial(_prepare, launch))
+        prepared = await _call(device, launch.config, partial(_prepare, launch, join))
         executor = Executor(mailbox, launch.config, prepared, device)
         gc.freeze()  # a full collection over torch's objects would stall a step for 100 ms
         mailbox.send(Role.SUPERVISOR, Ready(prepared.memory if launch.memory is None else None))

@@ -6,6 +6,9 @@ GRACE_S = 2.0
 SLOWDOWN = 10
 """A step may take this many times its estimate, on top of the grace."""
 
+PEER_GRACE_S = 10.0
+"""For waiting on other ranks. One that is stuck has reported itself long before this is over."""
+
 
 @attrs.define
 class Watchdog:
@@ -15,18 +18,34 @@ class Watchdog:
     _job: object = None
     _elapsed_s: float = 0.0
     _charged_s: float = 0.0
+    _waited_s: float = 0.0
 
     def tick(
-        self, job: object, seconds: float, estimate_s: float, *, compiling: bool
+        self,
+        job: object,
+        seconds: float,
+        estimate_s: float,
+        *,
+        compiling: bool,
+        peers_s: float | None = None,
     ) -> str | None:
-        """Accounts for some fair time, and says what is wrong if the job is overdue."""
+        """Accounts for some fair time, and says what is wrong if the job is overdue.
+
+        `peers_s` is given while it waits for other ranks: an estimate of all that they have to do.
+        """
         if job is not self._job:
-            self._job, self._elapsed_s, self._charged_s = job, 0.0, 0.0
+            self._job, self._elapsed_s, self._charged_s, self._waited_s = job, 0.0, 0.0, 0.0
             return None
         self._elapsed_s += seconds
-        self._charged_s += 0.0 if compiling else seconds
         if self._elapsed_s > self._ceiling_s:
             return f"a step outlasted --watchdog-timeout ({self._ceiling_s:g} s)"
+        if compiling:
+            return None
+        if peers_s is not None:
+            self._waited_s += seconds
+            overdue = self._waited_s > PEER_GRACE_S + SLOWDOWN * peers_s
+            return f"a step had waited {self._waited_s:.1f} s for other ranks" if overdue else None
+        self._charged_s += seconds
         if self._charged_s > GRACE_S + SLOWDOWN * estimate_s:
             return (
                 f"a step that should take {estimate_s * 1000:.0f} ms "

@@ -2,7 +2,6 @@
 
 import torch
 
-from bulkhead.gpu.batch import Model
 from bulkhead.gpu.group import ALONE, Group
 from bulkhead.gpu.linear import choose_formats
 from bulkhead.gpu.models.decoder import Decoder
@@ -13,8 +12,9 @@ from bulkhead.gpu.models.llama4 import Llama4
 from bulkhead.gpu.models.qwen3_moe import Qwen3Moe
 from bulkhead.gpu.rank import Rank
 from bulkhead.kernels.bundle import Kernels
-from bulkhead.messages.config import DeviceConfig
-from bulkhead.messages.model import Quantization
+from bulkhead.messages.config import DeviceConfig, StartError
+from bulkhead.messages.model import ModelSpec, Quantization
+from bulkhead.messages.parallelism import grain_of, tp_sizes
 
 MODELS: dict[str, type[Decoder]] = {
     "LlamaForCausalLM": Llama,
@@ -31,8 +31,9 @@ MODELS: dict[str, type[Decoder]] = {
 
 def build_model(
     config: DeviceConfig, kernels: Kernels, device: torch.device, group: Group = ALONE
-) -> Model:
+) -> Decoder:
     """This rank's share, without memory for its parameters, which `weights.bind` gives them."""
+    _check_split(config.model, config.shard.parts)
     spec, rank = config.model, Rank(kernels, config.shard, group)
     model = MODELS[spec.architecture](spec, rank, device)
     if (
@@ -41,4 +42,17 @@ def build_model(
         else spec.quantization
     ):
         choose_formats(model, rule)
+    if config.draft:
+        from bulkhead.gpu.speculation.dflash import DraftModel  # it imports this package
+
+        _check_split(config.draft.model, config.shard.parts)
+        model.draft = DraftModel(config.draft, spec.layers, rank, device)
     return model
+
+
+def _check_split(spec: ModelSpec, parts: int) -> None:
+    if parts not in (sizes := tp_sizes(spec)):
+        raise StartError(
+            f"--tp-size {parts} cannot split the heads of {spec.folder}, or its MLPs in runs of "
+            f"{grain_of(spec)}; the sizes that can are {', '.join(map(str, sizes))}"
+        )
