@@ -37,7 +37,7 @@ class PageTable:
         return rows * self._limits.row_pages + indices, pages
 
     def check(self, rows: Ints, starts: Ints, ends: Ints) -> None:
-        """The rows are about to compute these positions."""
+        """The rows are about to compute some of these positions."""
         end_pages = -(-ends // self._limits.page_size)
         require(np.all(end_pages <= self._counts[rows]), "a row outgrows its pages")
         written = self._between(rows, starts, end_pages)

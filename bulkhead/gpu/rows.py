@@ -1,10 +1,11 @@
 """The executor's rows: the tables on the device, and the host's check of what they will be asked.
 
-The host mirrors the page tables and keeps an upper bound on each length. That is enough to know,
+The host mirrors the page tables and keeps bounds on each length. That is enough to know,
 before a launch, every address that a kernel will derive. A step that fails the check is refused
 whole; nothing is clamped.
 """
 
+import functools
 import hashlib
 import itertools
 import math
@@ -16,6 +17,7 @@ import torch
 from numpy.typing import NDArray
 
 from bulkhead.gpu.checks import Ints, ints, require, require_distinct, require_within
+from bulkhead.gpu.lengths import LengthBounds
 from bulkhead.gpu.page_table import PageTable
 from bulkhead.gpu.staging import upload
 from bulkhead.kernels.tables import RowTables
@@ -44,6 +46,26 @@ class HostBatch:
         longer = np.flatnonzero(self.counts[self.drafted :] > 1)
         return self.drafted + int(longer[0]) if len(longer) else len(self.counts)
 
+    @property
+    def blocks(self) -> "HostBatch":
+        """The drafted sequences."""
+        part = slice(self.drafted)
+        return HostBatch(
+            self.rows[part], self.counts[part], self.length_upper_bounds[part], self.drafted
+        )
+
+    @functools.cached_property
+    def line_offsets(self) -> Ints:
+        """Sequence i has the lines of logits `line_offsets[i]:line_offsets[i + 1]`."""
+        offsets = np.arange(len(self.rows) + 1)
+        if self.drafted:
+            offsets[1 : self.drafted + 1] = self.counts[: self.drafted].cumsum()
+            offsets[self.drafted + 1 :] += offsets[self.drafted] - self.drafted
+        return offsets
+
+    def lines_of(self, index: int) -> range:
+        return range(self.line_offsets[index], self.line_offsets[index + 1])
+
 
 class Rows:
     def __init__(
@@ -53,13 +75,13 @@ class Rows:
         self._limits = limits
         self._vocab_size = vocab_size
         self._padding_row = limits.rows
-        """All zeros for ever: token 0 at position 0 of the reserved page, which is a valid row."""
+        """Never admitted, so it stays at position 0 of the reserved page, which is a valid row."""
         count = limits.rows + 1
         self._page_tables = {"pages": PageTable(limits, None)}
         if window:
             self._page_tables["window_pages"] = PageTable(limits, window)
         self.host_pages = self._page_tables["pages"].pages
-        self._length_upper_bounds = np.zeros(count, np.int64)
+        self.lengths = LengthBounds(count)
         self._admitted = np.zeros(count, np.int64)
 
         # The tables share one tensor, so that all of a step's small edits are a single scatter.
@@ -82,6 +104,7 @@ class Rows:
 
     def apply(self, step: Step, *pool_pages: int) -> HostBatch:
         """Checks the step, and queues its edits on the device."""
+        self.lengths.tighten()
         admitted = [self._admit(each, pool_pages) for each in step.admissions]
         edits = [settings for settings, _ in admitted]
         for (name, table), triples, size in zip(
@@ -95,8 +118,8 @@ class Rows:
                 edits.append(np.stack([self._starts[name] + places, pages]))
         if step.inputs:
             edits.append(self._place_inputs(step.inputs))
-        batch = self._check(ints(step.rows), ints(step.counts))
-        self._length_upper_bounds[batch.rows] = batch.length_upper_bounds
+        batch = self._check(ints(step.rows), ints(step.counts), step.drafted)
+        self.lengths.advance(batch.rows, batch.counts, batch.drafted)
 
         if runs := [run for _, runs in admitted for run in runs]:
             uploaded = upload(np.concatenate([run for _, run in runs]), self._flat.device)
@@ -109,19 +132,24 @@ class Rows:
             self._flat[places] = values.int()
         return batch
 
-    def padded(self, batch: HostBatch, size: int) -> HostBatch:
-        ones = np.ones(size - len(batch.rows), np.int64)
+    def padded(self, batch: HostBatch, size: int, count: int = 1) -> HostBatch:
+        """With a `count` above 1, all of them are drafted."""
+        if size == len(batch.rows):
+            return batch
+        counts = np.full(size - len(batch.rows), count)
         return HostBatch(
-            np.concatenate([batch.rows, ones * self._padding_row]),
-            np.concatenate([batch.counts, ones]),
-            np.concatenate([batch.length_upper_bounds, ones]),
+            np.concatenate([batch.rows, np.full_like(counts, self._padding_row)]),
+            np.concatenate([batch.counts, counts]),
+            np.concatenate([batch.length_upper_bounds, counts]),
+            size if count > 1 else 0,
         )
 
     def _admit(self, admission: Admission, pool_pages: tuple[int, ...]) -> tuple[Ints, list[Run]]:
         """Its settings as scattered edits, and its tokens and pages as runs."""
         row, limits, sampling = admission.row, self._limits, admission.sampling
         tokens = np.frombuffer(admission.tokens, np.int32)
-        unread = 0 if sampling.penalized else admission.computed  # only penalties look back
+        looks_back = sampling.penalized or limits.block > 1  # as a drafter may
+        unread = 0 if looks_back else admission.computed
         require_within("row", np.array([row]), 0, limits.rows)
         require_within("token", tokens[unread:], 0, self._vocab_size)
         named = [*sampling.stop_token_ids, *(token for token, _ in sampling.logit_bias)]
@@ -137,7 +165,7 @@ class Rows:
             self._page_tables.items(), (admission.pages, window_pages), pool_pages, strict=False
         ):
             runs.append((starts[name] + row * limits.row_pages, table.admit(row, pages, size)))
-        self._length_upper_bounds[row] = admission.computed
+        self.lengths.admit(row, admission.computed)
         self._admitted[row] = len(tokens)
 
         scalars = struct.pack(
@@ -160,24 +188,31 @@ class Rows:
         require_within("token", tokens, 0, self._vocab_size)
         require_distinct(rows, "a row has two inputs")
         firsts = self._starts["tokens"] + rows * (self._limits.context_tokens + 1)
-        return np.stack([firsts + self._length_upper_bounds[rows], tokens])
+        return np.stack([firsts + self.lengths.upper[rows], tokens])
 
-    def _check(self, rows: Ints, counts: Ints) -> HostBatch:
+    def _check(self, rows: Ints, counts: Ints, drafted: int) -> HostBatch:
         limits = self._limits
         require(0 < len(rows) == len(counts), "a step has no rows, or not one count for each")
         require_within("row", rows, 0, limits.rows)
         require(np.bincount(rows).max() == 1, "a row is in a step twice")
         require_within("count", counts, 1, limits.step_tokens + 1)
         require(counts.sum() <= limits.step_tokens, "a step has too many tokens")
-        starts = self._length_upper_bounds[rows]
+        starts = self.lengths.upper[rows]
         ends = starts + counts
         require_within("length", ends, 1, limits.context_tokens + 1)
         known = np.maximum(self._admitted[rows], starts + 1)
+        if drafted:
+            require(0 < drafted <= len(rows), "a step drafts for rows that it does not have")
+            blocks = counts[:drafted]
+            require_within("block", blocks, 2, limits.block + 1)
+            require(blocks.sum() <= limits.decode_tokens, "a step has too many drafted tokens")
+            require(np.all((known == starts + 1)[:drafted]), "a row drafts over its prompt")
+            known[:drafted] = ends[:drafted]
         require(np.all(ends <= known), "a row computes tokens that it does not have")
 
         for table in self._page_tables.values():
-            table.check(rows, starts, ends)
-        return HostBatch(rows, counts, ends)
+            table.check(rows, self.lengths.lower[rows], ends)
+        return HostBatch(rows, counts, ends, drafted)
 
 
 _FLOATS = ("temperature", "top_p", "min_p")

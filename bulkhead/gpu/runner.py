@@ -1,26 +1,39 @@
-"""Runs steps on one device, without ever waiting for it."""
+"""Runs steps on one device, without ever waiting for it.
+
+A step has three parts. The drafter writes its proposals into the token table, after the drafted
+rows' last tokens. The model runs over whatever the table holds. The sampler draws a token for each
+line of logits, and advances each row as far as what it drew is what was drafted. A plain decode is
+a block with nothing drafted.
+"""
 
 from collections.abc import Callable
+from functools import partial
 
 import attrs
 import numpy as np
 import torch
 from torch import Tensor
 
-from bulkhead.gpu.attention import make_backend
+from bulkhead.gpu import speculation
+from bulkhead.gpu.attention import Attend, make_backend
 from bulkhead.gpu.batch import Batch, Model
-from bulkhead.gpu.graphs import Graphs, graph_sizes
+from bulkhead.gpu.checks import require
+from bulkhead.gpu.graphs import Graphs, Recorder, Recording, Work
+from bulkhead.gpu.outline import Outline, Outlines
 from bulkhead.gpu.pool import KVPool, LayerKV
+from bulkhead.gpu.results import Drawn
 from bulkhead.gpu.rows import HostBatch, Rows
-from bulkhead.gpu.sampler.edits import Biases, Masks, Penalties
-from bulkhead.gpu.sampler.scores import PendingScores, Scorer
-from bulkhead.gpu.staging import Download, overwrite, upload
+from bulkhead.gpu.sampler.edits import Masks
+from bulkhead.gpu.sampler.sampler import Sampler
+from bulkhead.gpu.sampler.scores import PendingScores
+from bulkhead.gpu.speculation.drafter import Propose
+from bulkhead.gpu.staging import Download, Stopwatch, upload
 from bulkhead.kernels.bundle import Kernels
-from bulkhead.kernels.tables import Sequences
+from bulkhead.kernels.tables import Lines
 from bulkhead.messages.base import Packed
 from bulkhead.messages.config import DeviceConfig
 from bulkhead.messages.layout import window_tokens
-from bulkhead.messages.steps import RESERVED_PAGE, Step, StepFinished, Transfer, Verify
+from bulkhead.messages.steps import RESERVED_PAGE, Step, Transfer, Verify
 
 LayerHook = Callable[[int], None]
 """Called just before a layer touches its KV."""
@@ -28,25 +41,26 @@ LayerHook = Callable[[int], None]
 
 @attrs.frozen
 class Forward:
-    """A step between its two halves. There is time here to compute grammar masks."""
+    """A step that has yet to draw. There is time here to compute grammar masks."""
 
     batch: HostBatch
-    sequences: Sequences
+    lines: Lines
     logits: Tensor
-    """They have no columns on a stage before the last."""
+    """Lines of padding may follow the batch's. A stage before the last has no columns."""
+    drafts: Download | None
+    """The token that each line of a block was given, if one of them has a grammar."""
     scores: list[PendingScores]
+    recorded_draw: Work | None
+    stopwatch: Stopwatch | None
 
 
 @attrs.frozen
-class Drawn:
-    """A step's results, on their way to the host."""
+class _Plan:
+    """All that the host must do for a step is done. What is left, a graph can hold."""
 
-    tokens: Download
-    scores: list[PendingScores]
-
-    def wait(self, number: int) -> StepFinished:
-        scored = [each for table in self.scores for each in table.wait()]
-        return StepFinished(number, self.tokens.wait(), scored)
+    outline: Outline
+    draft: Work | None
+    attend: Attend
 
 
 class Runner:
@@ -60,53 +74,51 @@ class Runner:
         window = window_tokens(config.model)
         self._rows = Rows(config.limits, config.model.vocab_size, self._device, window)
         self.backend = make_backend(config, self._rows)
-        self._graphs = Graphs()
-        self._edits = Penalties(self._rows.tables), Biases()
-        self._scorer = Scorer(self._rows.tables)
-        self._row_buffer = pools[0].checksums.new_zeros(config.limits.rows)
-        self._offset_buffer = pools[0].checksums.new_zeros(config.limits.rows + 1)
+        self._drafter = speculation.make_drafter(config, model, kernels, self._rows)
+        self._sampler = Sampler(kernels, self._rows.tables)
+        self._outlines = Outlines(config.limits, self._device)
+        self._graphs = Graphs(config)
 
     def check(self, step: Step) -> HostBatch:
         """Raises `BadBatch`, or brings the row tables up to date. `forward` must follow."""
+        require(not step.drafted or bool(self._drafter), "a step drafts, and there is no drafter")
         page_size = self._config.limits.page_size
         batch = self._rows.apply(step, *(pool.slots // page_size for pool in self.pools))
         for admission in step.admissions if self.draws else ():
-            for feature in *self._edits, self._scorer:
-                feature.admit(admission)
+            self._sampler.admit(admission)
         return batch
 
     def forward(self, batch: HostBatch, before_layer: LayerHook | None = None) -> Forward:
-        size = len(batch.rows)
-        only_decodes = batch.decodes == size and not self._scorer.prompt_spans(batch)
-        if only_decodes and not before_layer and (graph_size := self._graphs.size_for(size)):
-            self._plan(self._rows.padded(batch, graph_size))
-            return Forward(
-                batch, self._sequences(batch), self._graphs.replay(graph_size)[:size], []
-            )
-        hidden, sequences = self._plan(batch)(before_layer), self._sequences(batch)
-        scores = self._scorer.score_prompts(batch, hidden, self.model.head)
-        logits = self._head(hidden.index_select(0, sequences.offsets[1:] - 1))
-        return Forward(batch, sequences, logits, scores)
+        stopwatch = Stopwatch(self._device) if self._config.speculation else None
+        scorer = self._sampler.scorer
+        eager = before_layer or scorer.prompt_spans(batch)
+        if not eager and (shape := self._graphs.shape_for(batch)):
+            lines = self._plan(self._rows.padded(batch, *shape)).outline.lines
+            recording = self._graphs.recordings[shape]
+            drafts = self._start_drafts(batch, recording.draft)
+            return Forward(batch, lines, recording.forward(), drafts, [], recording.draw, stopwatch)
+        plan = self._plan(batch)
+        drafts = self._start_drafts(batch, plan.draft)
+        hidden = self._run_model(plan, before_layer)
+        scores = scorer.score_prompts(batch, hidden, self.model.head)
+        logits = self._head(hidden, plan.outline)
+        return Forward(batch, plan.outline.lines, logits, drafts, scores, None, stopwatch)
 
     def sample(self, forward: Forward, masks: Masks | None = None) -> Drawn:
-        """Draws a token for each row, and leaves it on the device as the next step's input."""
-        batch, logits, tables = forward.batch, forward.logits, self._rows.tables
-        if not self.draws:  # the next step's inputs replace these zeros
-            self._kernels.append(
-                tables, forward.sequences, torch.zeros_like(forward.sequences.rows)
-            )
-            return Drawn(Download.start(tables.lengths[:0]), [])
-        edits = [edit for edit in self._edits if edit.rows.among(batch)]
-        if edits or masks:
-            logits = logits.to(torch.float32, copy=True)
-        for edit in edits:
-            edit.apply(logits, batch)
-        if masks:
-            masks.apply(logits)
-        drawn = self._kernels.draw(logits, tables, forward.sequences)
-        self._kernels.append(tables, forward.sequences, drawn)
-        scores = self._scorer.score_outputs(batch, forward.logits, drawn)
-        return Drawn(Download.start(drawn), forward.scores + scores)
+        batch, sampler = forward.batch, self._sampler
+        logits = sampler.edit(forward.logits, batch, forward.lines, masks)
+        if forward.recorded_draw and logits is forward.logits:
+            drawn = forward.recorded_draw()
+        else:
+            drawn = self._draw(logits, forward.lines, masks)
+        scores = forward.scores + sampler.scorer.score_outputs(batch, forward.logits, drawn)
+        settle = None
+        if batch.drafted:
+            settle = self._rows.lengths.expect(batch.blocks.rows, batch.blocks.counts)
+        if forward.stopwatch:
+            forward.stopwatch.stop()
+        tokens = Download.start(drawn[: batch.line_offsets[-1]])
+        return Drawn(batch, tokens, scores, settle, forward.stopwatch)
 
     def verify(self, request: Verify | Transfer) -> Callable[[], Packed]:
         """Queues a check that each slot holds what the scheduler believes.
@@ -134,56 +146,84 @@ class Runner:
 
     def capture_graphs(self, pools: list[KVPool]) -> None:
         """Moves to `pools` without touching them, so a standby can have them read-only."""
-        sizes = graph_sizes(self._config.executor.graph_rows)
-        none = np.zeros(0, np.int64)
-        nobody = HostBatch(none, none, none)
-
-        def plan(size: int) -> Callable[[], Tensor]:
-            hidden = self._plan(self._rows.padded(nobody, size))
-            return lambda: self._head(hidden(None))
-
+        none, shapes = np.zeros(0, np.int64), self._graphs.shapes
+        paddings = [self._rows.padded(HostBatch(none, none, none), *shape) for shape in shapes]
         # Libraries choose and load their kernels on first use, which a capture cannot include.
-        for size in sizes:
-            logits = plan(size)()
+        for padding in reversed(paddings):
+            plan = self._plan(padding)
+            if plan.draft:
+                plan.draft()
+            logits = self._head(self._run_model(plan), plan.outline)
+            self._draw(logits, plan.outline.lines)
         self.pools = pools
-        if sizes:
-            self._graphs.capture(sizes, plan, out=logits)
+        if shapes:
+            recorder = Recorder()
+            self._graphs.recordings = {
+                shape: self._record(recorder, self._plan(padding), logits)
+                for shape, padding in zip(shapes, paddings, strict=True)
+            }
 
-    def _head(self, hidden: Tensor) -> Tensor:
+    def _record(self, recorder: Recorder, plan: _Plan, most_logits: Tensor) -> Recording:
+        outline = plan.outline
+        out = most_logits[: outline.sequences.token_count]
+        return Recording(
+            recorder.record(plan.draft) if plan.draft else None,
+            recorder.record(lambda: out.copy_(self._head(self._run_model(plan), outline))),
+            recorder.record(lambda: self._draw(out, outline.lines)),
+        )
+
+    def _plan(self, batch: HostBatch) -> _Plan:
+        outline, draft = self._outlines.upload(batch), None
+        if self._drafter and batch.drafted:
+            draft = partial(self._draft, self._drafter.plan(batch.blocks, outline.blocks), outline)
+        return _Plan(outline, draft, self.backend.plan(batch, outline.sequences))
+
+    def _start_drafts(self, batch: HostBatch, draft: Work | None) -> Download | None:
+        if draft is None:
+            return None
+        tokens = draft()
+        return Download.start(tokens) if self._sampler.grammars.among(batch.blocks) else None
+
+    def _draft(self, propose: Propose, outline: Outline) -> Tensor:
+        """Its rows load no pages in this step, so it waits for none."""
+        tables, layers, lines = self._rows.tables, self.pools[0].layers, outline.lines
+        ids, positions, slots = self._kernels.locate(tables, outline.blocks)
+        proposed = propose(ids, positions, lambda layer: LayerKV(layer, layers[layer], slots))
+        proposed = proposed.int().clamp(0, self._config.model.vocab_size - 1)
+        tokens = torch.where(lines.ahead[: len(ids)] > 1, proposed, ids)
+        tables.tokens[lines.rows[: len(ids)], positions] = tokens
+        return tokens
+
+    def _run_model(self, plan: _Plan, before_layer: LayerHook | None = None) -> Tensor:
+        kernels, pools, sequences = self._kernels, self.pools, plan.outline.sequences
+        ids, positions, main_slots = kernels.locate(self._rows.tables, sequences)
+        written = [(pools[0], main_slots)]
+        for pool in pools[1:]:
+            written.append((pool, kernels.locate(self._rows.window_tables, sequences)[2]))
+
+        def kv(layer: int) -> LayerKV:
+            if before_layer:
+                before_layer(layer)
+            pool, slots = written[0 if layer in pools[0].layers else 1]
+            return LayerKV(layer, pool.layers[layer], slots)
+
+        taps = self._drafter.taps if self._drafter else ()
+        batch = Batch(ids, positions, kv, plan.attend, dict.fromkeys(taps))
+        hidden: Tensor = self.model(batch)
+        if self._drafter:
+            self._drafter.observe(batch)
+        if before_layer:  # a draft that is switched off has asked for none of its layers
+            before_layer(max(layer for pool in pools for layer in pool.layers))
+        for pool, slots in written:
+            sums = kernels.checksum(pool.words, slots, ids, positions)
+            pool.checksums.scatter_(0, slots, sums)
+        return hidden
+
+    def _head(self, hidden: Tensor, outline: Outline) -> Tensor:
+        if len(outline.line_tokens) < len(hidden):
+            hidden = hidden.index_select(0, outline.line_tokens)
         return self.model.head(hidden) if self.draws else hidden[:, :0]
 
-    def _plan(self, batch: HostBatch) -> Callable[[LayerHook | None], Tensor]:
-        """Uploads the batch. What is left, and returned, is device work that a graph can hold."""
-        overwrite(self._row_buffer, batch.rows.astype(np.int32))
-        overwrite(self._offset_buffer[1:], batch.counts.cumsum(dtype=np.int32))
-        sequences, kernels, pools = self._sequences(batch), self._kernels, self.pools
-        attend = self.backend.plan(batch, sequences)
-
-        def forward(before_layer: LayerHook | None) -> Tensor:
-            ids, positions, main_slots = kernels.locate(self._rows.tables, sequences)
-            written = [(pools[0], main_slots)]
-            for pool in pools[1:]:
-                written.append((pool, kernels.locate(self._rows.window_tables, sequences)[2]))
-
-            def kv(layer: int) -> LayerKV:
-                if before_layer:
-                    before_layer(layer)
-                pool, slots = written[0 if layer in pools[0].layers else 1]
-                return LayerKV(layer, pool.layers[layer], slots)
-
-            hidden: Tensor = self.model(Batch(ids, positions, kv, attend))
-            for pool, slots in written:
-                sums = kernels.checksum(pool.words, slots, ids, positions)
-                pool.checksums.scatter_(0, slots, sums)
-            return hidden
-
-        return forward
-
-    def _sequences(self, batch: HostBatch) -> Sequences:
-        size = len(batch.rows)
-        return Sequences(
-            self._row_buffer[:size],
-            self._offset_buffer[: size + 1],
-            token_count=int(batch.counts.sum()),
-            longest=int(batch.counts.max()),
-        )
+    def _draw(self, logits: Tensor, lines: Lines, masks: Masks | None = None) -> Tensor:
+        sampler = self._sampler
+        return sampler.draw(logits, lines, masks) if self.draws else sampler.advance(lines)

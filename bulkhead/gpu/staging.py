@@ -1,5 +1,6 @@
 """Copies between host and device that never wait for the device."""
 
+import time
 from typing import Any
 
 import attrs
@@ -46,3 +47,25 @@ class Download:
         if self._done is not None:
             self._done.synchronize()
         return self._host.numpy()
+
+
+class Stopwatch:
+    """Times the device, from when it reaches what is launched next. Earlier work is not counted."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._start = self._end = self._mark()
+
+    def stop(self) -> None:
+        self._end = self._mark()
+
+    def seconds(self) -> float:
+        """Call it once something that was launched after `stop` has finished."""
+        if self._device.type == "cuda":
+            return float(self._start.elapsed_time(self._end)) / 1000
+        return float(self._end - self._start)
+
+    def _mark(self) -> Any:
+        if self._device.type == "cuda":
+            return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
+        return time.perf_counter()

@@ -42,9 +42,17 @@ class StepCost:
     _model: ModelSpec
     _one_token_s: float
     _prefill_token_s: float
+    _draft: ModelSpec | None = None
 
     def seconds(self, batch: HostBatch) -> float:
-        model, count = self._model, int(batch.counts.sum())
+        seconds = self._pass_seconds(self._model, batch)
+        if self._draft and batch.drafted:  # it has the model's head, so it counts as no smaller
+            share = max(1.0, _weights(self._draft) / _weights(self._model))
+            seconds += share * self._pass_seconds(self._draft, batch.blocks)
+        return seconds
+
+    def _pass_seconds(self, model: ModelSpec, batch: HostBatch) -> float:
+        count = int(batch.counts.sum())
         attention, cached, pair = _attention_sizes(model)
         mlp, more_experts = _mlp_weights(model, count)
         # Reading KV is to reading the weights as attending is to multiplying by them.
@@ -52,6 +60,11 @@ class StepCost:
         pairs = (batch.counts * batch.length_upper_bounds).sum()
         reads, tokens = 1 + extra / (attention + mlp), count + pairs * pair / (attention + mlp)
         return float(reads * self._one_token_s + tokens * self._prefill_token_s)
+
+
+def _weights(model: ModelSpec) -> int:
+    """Those of its layers that one token reads."""
+    return model.layers * (_attention_sizes(model)[0] + _mlp_weights(model, 1)[0])
 
 
 def _attention_sizes(model: ModelSpec) -> tuple[int, int, int]:
@@ -76,21 +89,23 @@ def _mlp_weights(model: ModelSpec, tokens: int) -> tuple[int, int]:
 def scratch_tokens(config: DeviceConfig) -> int:
     """The size of pool that `warm_up` needs."""
     limits = config.limits
-    return limits.page_size * max(
-        sum(map(limits.pages_for, counts)) for counts in _warm_up_batches(config)
-    )
+    batches = [*_warm_up_batches(config), *(counts for counts, _ in _warm_up_rounds(config))]
+    return limits.page_size * max(sum(map(limits.pages_for, counts)) for counts in batches)
 
 
 def warm_up(runner: Runner, config: DeviceConfig) -> StepCost:
     *small, largest = _warm_up_batches(config)
     for counts in small:
         _time(runner, counts, config, DEMANDING)
+    for counts, drafted in _warm_up_rounds(config):
+        _time(runner, counts, config, DEMANDING, drafted)
     nothing = pack([0] * config.limits.page_size)
     runner.verify(Verify(pack([RESERVED_PAGE]), pack([0]), nothing))()
     _time(runner, [1], config, PLAIN)
     one_token_s = _time(runner, [1], config, PLAIN)
     largest_s = _time(runner, largest, config, DEMANDING)
-    return StepCost(config.model, one_token_s, largest_s / sum(largest))
+    draft = config.draft.model if config.draft else None
+    return StepCost(config.model, one_token_s, largest_s / sum(largest), draft)
 
 
 def largest_batch(limits: Limits) -> list[int]:
@@ -107,6 +122,30 @@ def _warm_up_batches(config: DeviceConfig) -> list[list[int]]:
     largest, alone = largest_batch(config.limits), warm_up_counts(config)
     totals = sorted(total for total in _matrix_classes(config) - {*alone} if total < sum(largest))
     return [*([count] for count in alone), *(_cut(largest, total) for total in totals), largest]
+
+
+def _warm_up_rounds(config: DeviceConfig) -> list[tuple[list[int], int]]:
+    """Token counts, and how many of them are drafted. The last has the most lines of logits."""
+    limits = config.limits
+    if (block := min(config.block, limits.context_tokens, limits.decode_tokens)) == 1:
+        return []
+    if config.executor.device == "cpu":
+        return [([2], 1)]
+    alone = {2, block, *(count for count in warm_up_counts(config) if 1 < count < block)}
+    totals = sorted(total for total in _matrix_classes(config) if block < total)
+    drafted = min(limits.rows, limits.decode_tokens // block)
+    sizes = {min(drafted, -(-total // block)) for total in totals}
+    # The other rows are as in the largest plain batch, but for what the budget of tokens forbids.
+    others = largest_batch(limits)[drafted:]
+    room = limits.step_tokens - drafted * block
+    while (excess := sum(others) - room) > 0:
+        *others, longest = sorted(others)
+        others += [max(1, longest - excess)] * (longest > 1)
+    return [
+        *(([count], 1) for count in sorted(alone)),
+        *(([block] * size, size) for size in sorted(sizes)),
+        ([block] * drafted + others, drafted),
+    ]
 
 
 def _matrix_classes(config: DeviceConfig) -> set[int]:
@@ -127,13 +166,16 @@ def _cut(counts: list[int], total: int) -> list[int]:
     return sorted(int(count) for count in np.diff(ends, prepend=0) if count)
 
 
-def _time(runner: Runner, counts: list[int], config: DeviceConfig, sampling: Sampling) -> float:
+def _time(
+    runner: Runner, counts: list[int], config: DeviceConfig, sampling: Sampling, drafted: int = 0
+) -> float:
     limits, pages = config.limits, itertools.count(RESERVED_PAGE + 1)
+    prompts = [1] * drafted + counts[drafted:]
     admissions = [
         Admission(
             row=row,
-            tokens=np.zeros(count, np.int32).tobytes(),
-            prompt_length=count,
+            tokens=np.zeros(prompts[row], np.int32).tobytes(),
+            prompt_length=prompts[row],
             computed=0,
             pages=pack(itertools.islice(pages, limits.pages_for(count))),
             sampling=sampling,
@@ -141,9 +183,10 @@ def _time(runner: Runner, counts: list[int], config: DeviceConfig, sampling: Sam
         )
         for row, count in enumerate(counts)
     ]
-    step = Step(0, admissions, b"", pack(range(len(counts))), pack(counts))
-    allowed = np.full((len(counts), config.model.vocab_size // 32 + 1), -1, np.int32)
-    masks = Masks(list(range(len(counts))), allowed) if sampling.grammar else None
+    step = Step(0, admissions, b"", pack(range(len(counts))), pack(counts), drafted=drafted)
+    lines = sum(counts[:drafted]) + len(counts) - drafted
+    allowed = np.full((lines, config.model.vocab_size // 32 + 1), -1, np.int32)
+    masks = Masks(list(range(lines)), allowed, [1] if drafted else []) if sampling.grammar else None
     started = time.perf_counter()
     runner.sample(runner.forward(runner.check(step)), masks).wait(step.number)
     return time.perf_counter() - started

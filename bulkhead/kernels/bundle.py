@@ -1,6 +1,15 @@
 """One implementation of every kernel, chosen once."""
 
-from bulkhead.kernels.reference import checksum, experts, layers, quantized, routing, rows, sampling
+from bulkhead.kernels.reference import (
+    checksum,
+    experts,
+    layers,
+    ngrams,
+    quantized,
+    routing,
+    rows,
+    sampling,
+)
 
 
 class Kernels:
@@ -17,4 +26,5 @@ class Kernels:
     route = staticmethod(routing.route)
     experts = staticmethod(experts.experts)
     draw = staticmethod(sampling.draw)
+    continuations = staticmethod(ngrams.continuations)
     checksum = staticmethod(checksum.checksum)

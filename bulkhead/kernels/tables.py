@@ -5,6 +5,9 @@ from typing import NamedTuple
 import attrs
 from torch import Tensor
 
+REJECTED = -2
+"""Stands for the token of a line that is not part of its row's run."""
+
 
 @attrs.frozen
 class RowTables:
@@ -37,6 +40,21 @@ class Sequences:
     token_count: int
     longest: int
     """The most tokens that one sequence computes."""
+
+
+@attrs.frozen
+class Lines:
+    """A step's lines of logits: one for each token of a drafted block, and for each other row."""
+
+    rows: Tensor
+    ahead: Tensor
+    """How far past its row's length the token is that a line draws."""
+    offsets: Tensor
+    """Sequence i has the lines `offsets[i]:offsets[i + 1]`."""
+
+    def positions(self, tables: RowTables) -> Tensor:
+        """Of the tokens that they draw. Not to be asked once the rows have advanced."""
+        return tables.lengths[self.rows] + self.ahead
 
 
 class Piece(NamedTuple):

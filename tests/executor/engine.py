@@ -4,6 +4,7 @@ import random
 from collections import defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest import mock
 
 import torch
 import transformers
@@ -14,6 +15,7 @@ from bulkhead.actors.executor.matchers import Matchers
 from bulkhead.actors.executor.worker import Job, Worker
 from bulkhead.actors.scheduler.core import Scheduler
 from bulkhead.cli.serve import resolve
+from bulkhead.gpu import speculation
 from bulkhead.gpu.runner import Runner
 from bulkhead.gpu.startup import Startup
 from bulkhead.messages.base import Role, pack
@@ -51,8 +53,12 @@ def tokens_of(reply):
 
 
 class Engine:
-    def __init__(self, config, kernels=None):
-        self.prepared = Startup(config, kernels).load()
+    def __init__(self, config, kernels=None, make_drafter=None):
+        with mock.patch.object(
+            speculation, "make_drafter", make_drafter or speculation.make_drafter
+        ):
+            self.prepared = Startup(config, kernels).load()
+        self._block = config.block
         self.prepared.pool.protect(writable=True)
         self.scheduler = Scheduler(config)
         self.logits = defaultdict(dict)
@@ -61,11 +67,12 @@ class Engine:
         self._pending = deque()
         self.replies = defaultdict(list)
         self.after_answer = lambda answer: None
-        """For a test to step in."""
+        self.before_sample = lambda forward: None
+        """These two are for a test to step in."""
         self._matchers = Matchers(config)
         self._worker = Worker(self.prepared, self._matchers)
         self.prepared.runner.sample = self._sample
-        self._send(PeerUp(Role.EXECUTOR, 1, self.prepared.memory.pool_tokens))
+        self._announce_executor()
         if config.tiers:
             self.controller = CacheController(config, self.prepared.memory.host_pages)
             self._offloader = ThreadPoolExecutor(1)
@@ -78,7 +85,7 @@ class Engine:
         self._pending += [lambda e=e: e for e in answers if isinstance(e, Found | Granted)]
         self._send(PeerDown(Role.EXECUTOR, 1))
         self._send(Verdict(1))
-        self._send(PeerUp(Role.EXECUTOR, 1, self.prepared.memory.pool_tokens))
+        self._announce_executor()
 
     def flush(self):
         self._send(FlushCache(0))
@@ -106,6 +113,9 @@ class Engine:
             for prompt, reply in zip(prompts, replies, strict=True)
         ]
         return list(map(tokens_of, replies)), logits
+
+    def _announce_executor(self):
+        self._send(PeerUp(Role.EXECUTOR, 1, self.prepared.memory.pool_tokens, block=self._block))
 
     def _send(self, message):
         self._route(self.scheduler.receive(message, 0.0))
@@ -136,9 +146,12 @@ class Engine:
                         self.cached_tokens += output.cached_tokens * (output.position == 0)
 
     def _sample(self, forward, masks):
-        flights = self.scheduler.planner.flights
-        flight = next(each for each in flights if each.number == self._step.number)
-        kept = forward.logits.to(torch.float32, copy=True)
-        for (request, start, count), logits in zip(flight.parts, kept, strict=True):
-            self.logits[request.submit.id][start + count] = logits
+        if self._block == 1:  # else the host does not know the positions
+            flights = self.scheduler.planner.flights
+            flight = next(each for each in flights if each.number == self._step.number)
+            kept = forward.logits[: len(flight.requests)].to(torch.float32, copy=True)
+            ends = forward.batch.length_upper_bounds.tolist()
+            for request, end, logits in zip(flight.requests, ends, kept, strict=True):
+                self.logits[request.submit.id][end] = logits
+        self.before_sample(forward)
         return Runner.sample(self.prepared.runner, forward, masks)

@@ -1,5 +1,3 @@
-import copy
-
 import pytest
 import torch
 
@@ -131,16 +129,6 @@ def test_locate(device, page_size):
     row = sequences.rows[1]
     slot = tables.pages[row, 13 // page_size] * page_size + 13 % page_size
     assert [each[1] for each in located] == [tables.tokens[row, 13], 13, slot]
-
-
-@pytest.mark.parametrize("append", [reference_rows.append, fused_rows.append])
-def test_append_spares_the_prompt_and_never_stores_a_failed_draw(device, append):
-    tables, sequences, _ = make_step([0, 4, 9, 3], [4, 4, 1, 1], admitted=[8, 8, 5, 1])
-    expected = copy.deepcopy(tables)
-    append(tables, sequences, ints([2001, 2002, 2003, -1]))
-    expected.tokens[sequences.rows[1:], ints([8, 10, 4])] = ints([2002, 2003, 0])
-    assert torch.equal(tables.tokens, expected.tokens)
-    assert tables.lengths[sequences.rows].tolist() == [4, 8, 10, 4]
 
 
 @pytest.mark.parametrize(("planes", "width"), [(60, 96), (10, 512), (27, 144)])

@@ -2,6 +2,7 @@
 
 A mask depends on the token before it, but a forward pass does not. So the host waits for the last
 step's tokens, and builds this step's masks, while the device runs this step's model.
+A drafted row waits for its draft as well, which a copy of its matcher reads, line by line.
 """
 
 import attrs
@@ -9,13 +10,14 @@ import numpy as np
 import trio
 from llguidance import LLExecutor, LLMatcher, LLTokenizer
 from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
+from numpy.typing import NDArray
 
 from bulkhead.actors import grammars
 from bulkhead.actors.grammars import GrammarError
-from bulkhead.gpu.rows import HostBatch
+from bulkhead.gpu.results import Drawn
+from bulkhead.gpu.runner import Forward
 from bulkhead.gpu.sampler.by_row import ByRow
 from bulkhead.gpu.sampler.edits import Masks
-from bulkhead.gpu.staging import Download
 from bulkhead.messages.base import unpack
 from bulkhead.messages.config import Config
 from bulkhead.messages.steps import Compile, Compiled, Step
@@ -49,7 +51,7 @@ class Matchers:
         self._workers = LLExecutor()
         self._rows: ByRow[_Constrained] = ByRow()
         self._drawing: dict[int, LLMatcher] = {}
-        self._drawn: Download | None = None
+        self._drawn: Drawn | None = None
 
     def expect(self, request: Compile) -> None:
         self._latest[request.row] = request
@@ -95,17 +97,18 @@ class Matchers:
                 return str(error)
         return f"it did not compile in {grammars.COMPILE_DEADLINE_S:g} s"
 
-    def masks(self, step: Step, batch: HostBatch) -> tuple[Masks | None, dict[int, str]]:
+    def masks(self, step: Step, forward: Forward) -> tuple[Masks | None, dict[int, str]]:
         """Also returns, by index in the batch, why a matcher cannot go on. `follow` must follow."""
         if self._drawn is not None and self._drawing:
-            tokens = self._drawn.array().tolist()
             for index, matcher in self._drawing.items():
-                matcher.consume_token(max(tokens[index], 0))  # a failed row is not coming back
+                for token in self._drawn.run_of(index):
+                    matcher.consume_token(max(token, 0))  # a failed row is not coming back
         for each in step.admissions:
             self._rows.set(each.row, None)
             if each.sampling.grammar:
                 constrained = _Constrained(self._compiled.pop(each.row), len(each.tokens) // 4)
                 self._rows.set(each.row, constrained)
+        batch = forward.batch
         self._drawing = {
             index: row.matcher
             for index, row in self._rows.among(batch).items()
@@ -114,17 +117,50 @@ class Matchers:
         if not self._drawing:
             return None, {}
 
-        matchers = list(self._drawing.values())
-        bits = allocate_token_bitmask(len(matchers), self._vocab_size)
-        fill_next_token_bitmask_par(
-            self._workers, list(zip(matchers, range(len(bits)), strict=True)), bits
-        )
-        failures = {}
-        for line, (index, matcher) in zip(bits, self._drawing.items(), strict=True):
+        lines = {index: batch.lines_of(index) for index in self._drawing}
+        firsts = {lines[index][0]: matcher for index, matcher in self._drawing.items()}
+        masks, failures = self._fill(firsts), {}
+        for index, matcher in self._drawing.items():
             if matcher.is_error():
                 failures[index] = grammars.error_of(matcher)
-                line.fill(np.int32(-1))  # or the draw would fail as if the model had
-        return Masks(list(self._drawing), bits), failures
+                masks[lines[index][0]].fill(np.int32(-1))  # or it would fail as if the model had
+        later = {line for each in lines.values() for line in each[1:]}
+        if forward.drafts:
+            self._fill_blocks(masks, firsts, later, forward.drafts.array().tolist())
+        return Masks(list(masks), np.stack([*masks.values()]), [*later - masks.keys()]), failures
 
-    def follow(self, drawn: Download) -> None:
+    def follow(self, drawn: Drawn) -> None:
         self._drawn = drawn
+
+    def _fill(self, matchers: dict[int, LLMatcher]) -> dict[int, NDArray[np.int32]]:
+        bits = allocate_token_bitmask(len(matchers), self._vocab_size)
+        places = list(zip(matchers.values(), range(len(bits)), strict=True))
+        fill_next_token_bitmask_par(self._workers, places, bits)
+        return dict(zip(matchers, bits, strict=True))
+
+    def _fill_blocks(
+        self,
+        masks: dict[int, NDArray[np.int32]],
+        firsts: dict[int, LLMatcher],
+        later: set[int],
+        drafts: list[int],
+    ) -> None:
+        """Adds masks for the `later` lines, for as long as the grammars allow the drafts.
+
+        An error is final for a matcher, and not all can be rolled back, so copies do the reading.
+        A line where one fails gets no mask: if the row does come there, its next step will fail.
+        """
+
+        def leads_on(line: int) -> bool:
+            if line + 1 not in later:
+                return False
+            word, bit = divmod(drafts[line + 1], 32)
+            return bool(int(masks[line][word]) >> bit & 1)
+
+        scouts = {line + 1: each.deep_copy() for line, each in firsts.items() if leads_on(line)}
+        while scouts:
+            for line, scout in scouts.items():
+                scout.consume_token(drafts[line])
+            found = self._fill(scouts)
+            masks |= {line: found[line] for line, scout in scouts.items() if not scout.is_error()}
+            scouts = {line + 1: e for line, e in scouts.items() if line in masks and leads_on(line)}

@@ -116,8 +116,8 @@ class Worker:
     def _sample(self, step: Step, forward: Forward) -> Callable[[], StepFinished]:
         if not self._runner.draws:
             return partial(self._runner.sample(forward).wait, step.number)
-        masks, failures = self._matchers.masks(step, forward.batch)
+        masks, failures = self._matchers.masks(step, forward)
         self._injector.before_sample(forward)
         drawn = self._runner.sample(forward, masks)
-        self._matchers.follow(drawn.tokens)
+        self._matchers.follow(drawn)
         return lambda: replace(drawn.wait(step.number), grammar_failures=failures)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bulkhead.gpu.checks import Ints
 from bulkhead.gpu.rows import HostBatch
 from bulkhead.gpu.sampler.by_row import ByRow
 from bulkhead.gpu.staging import Download, upload
@@ -40,12 +41,15 @@ class PendingScores:
     _ids: Download
     _logprobs: Download
 
-    def wait(self) -> list[Scored]:
+    def wait(self, runs: Ints) -> list[Scored]:
+        """Of a drafted row's lines, only those of its run are kept."""
         ids, logprobs = self._ids.array(), self._logprobs.array()
         scored, line = [], 0
         for span in self._spans:
             asked = range(1 + self._top, 1 + self._top + len(span.scoring.token_ids))
-            part = slice(line, line := line + span.lines), [*range(1 + span.scoring.top), *asked]
+            kept = runs[span.index] if span.index < len(runs) else span.lines
+            part = slice(line, line + kept), [*range(1 + span.scoring.top), *asked]
+            line += span.lines
             scores = Scores(ids[part].tobytes(), logprobs[part].tobytes())
             scored.append(Scored(span.index, span.position, scores))
         return scored
@@ -88,13 +92,14 @@ class Scorer:
     def score_outputs(self, batch: HostBatch, logits: Tensor, drawn: Tensor) -> list[PendingScores]:
         ends = batch.length_upper_bounds
         spans = [
-            _Span(index, DRAWN, 1, scoring)
+            _Span(index, DRAWN, len(batch.lines_of(index)), scoring)
             for index, (scoring, admitted) in self._outputs.among(batch).items()
             if ends[index] >= admitted  # the draw of an unfinished prefill is not kept
         ]
         if not spans:
             return []
-        indices = upload(np.array([span.index for span in spans]), logits.device)
+        lines = [line for span in spans for line in batch.lines_of(span.index)]
+        indices = upload(np.array(lines), logits.device)
         return [_score(spans, drawn[indices].clamp(min=0), lambda part: logits[indices[part]])]
 
 
@@ -105,6 +110,8 @@ def _score(
     asked = np.zeros((len(spans), max(len(span.scoring.token_ids) for span in spans)), np.int64)
     for line, span in zip(asked, spans, strict=True):
         line[: len(span.scoring.token_ids)] = span.scoring.token_ids
+    if len(spans) > 1:
+        asked = asked.repeat([span.lines for span in spans], axis=0)
     asked_ids = upload(asked, tokens.device).expand(len(tokens), -1)
 
     ids, logprobs = [], []

@@ -1,5 +1,14 @@
 from bulkhead.kernels.bundle import Kernels
-from bulkhead.kernels.fused import checksum, experts, layers, quantized, routing, rows, sampling
+from bulkhead.kernels.fused import (
+    checksum,
+    experts,
+    layers,
+    ngrams,
+    quantized,
+    routing,
+    rows,
+    sampling,
+)
 
 
 class FusedKernels(Kernels):
@@ -13,4 +22,5 @@ class FusedKernels(Kernels):
     route = staticmethod(routing.route)
     experts = staticmethod(experts.experts)
     draw = staticmethod(sampling.draw)
+    continuations = staticmethod(ngrams.continuations)
     checksum = staticmethod(checksum.checksum)

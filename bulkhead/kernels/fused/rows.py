@@ -3,7 +3,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from bulkhead.kernels.tables import RowTables, Sequences
+from bulkhead.kernels.tables import REJECTED, Lines, RowTables, Sequences
 
 BLOCK = 256
 
@@ -39,18 +39,31 @@ def locate(tables: RowTables, sequences: Sequences) -> tuple[Tensor, Tensor, Ten
 
 
 @triton.jit
-def _append(drawn, rows, offsets, tokens, lengths, admitted, TOKENS_STRIDE: tl.constexpr):
-    sequence = tl.program_id(0)
-    row = tl.load(rows + sequence).to(tl.int64)
-    length = tl.load(lengths + row) + tl.load(offsets + sequence + 1) - tl.load(offsets + sequence)
-    tl.store(lengths + row, length)
-    if length >= tl.load(admitted + row):
-        tl.store(tokens + row * TOKENS_STRIDE + length, tl.maximum(tl.load(drawn + sequence), 0))
+def _append(
+    drawn, rows, ahead, offsets, tokens, lengths, admitted,
+    TOKENS_STRIDE: tl.constexpr, REJECTED: tl.constexpr,
+):  # fmt: skip
+    line, end = tl.load(offsets + tl.program_id(0)), tl.load(offsets + tl.program_id(0) + 1)
+    row = tl.load(rows + line).to(tl.int64)
+    tokens += row * TOKENS_STRIDE
+    length, token = tl.load(lengths + row) + tl.load(ahead + line), tl.load(drawn + line)
+    following = tl.load(drawn + line + 1, line + 1 < end, REJECTED)
+    while (following != REJECTED) & (token == tl.load(tokens + length)):
+        line, length, token = line + 1, length + 1, following
+        following = tl.load(drawn + line + 1, line + 1 < end, REJECTED)
+    while line + 1 < end:
+        line += 1
+        tl.store(drawn + line, REJECTED)
+    known = tl.load(admitted + row)
+    if known > 0:
+        tl.store(lengths + row, length)
+        if length >= known:
+            tl.store(tokens + length, tl.maximum(token, 0))
 
 
-def append(tables: RowTables, sequences: Sequences, drawn: Tensor) -> None:
+def append(tables: RowTables, lines: Lines, drawn: Tensor) -> None:
     # One warp: a second could read the length after the first has stored it.
-    _append[(len(drawn),)](
-        drawn, sequences.rows, sequences.offsets, tables.tokens, tables.lengths, tables.admitted,
-        tables.tokens.stride(0), num_warps=1,
+    _append[(len(lines.offsets) - 1,)](
+        drawn, lines.rows, lines.ahead, lines.offsets, tables.tokens, tables.lengths,
+        tables.admitted, tables.tokens.stride(0), REJECTED, num_warps=1,
     )  # fmt: skip

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from bulkhead.kernels.fused.hashing import GOLDEN, scramble
-from bulkhead.kernels.tables import RowTables, Sequences
+from bulkhead.kernels.tables import Lines, RowTables
 from bulkhead.messages import steps
 
 NOT_FINITE = tl.constexpr(steps.NOT_FINITE)
@@ -70,9 +70,9 @@ def _find_cutoffs(
     cutoffs, logits, rows, temperatures, top_ks, top_ps, min_ps,
     BITS: tl.constexpr, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    sequence = tl.program_id(0)
-    row = tl.load(rows + sequence)
-    logits += sequence.to(tl.int64) * VOCABULARY
+    line = tl.program_id(0)
+    row = tl.load(rows + line)
+    logits += line.to(tl.int64) * VOCABULARY
     temperature = tl.load(temperatures + row)
     top_k, top_p, min_p = tl.load(top_ks + row), tl.load(top_ps + row), tl.load(min_ps + row)
     lowest = tl.full((), -INFINITY, tl.float32)
@@ -93,7 +93,7 @@ def _find_cutoffs(
             )
         if min_p > 0:
             lowest = tl.maximum(lowest, peak + temperature * tl.log(min_p))
-    tl.store(cutoffs + sequence, lowest)
+    tl.store(cutoffs + line, lowest)
 
 
 @triton.jit
@@ -108,24 +108,23 @@ def _gumbel(key, position, ids):
 
 @triton.jit
 def _best_of_blocks(
-    best_scores, best_ids, logits, cutoffs, rows, offsets, lengths, temperatures, keys,
+    best_scores, best_ids, logits, cutoffs, rows, ahead, lengths, temperatures, keys,
     VOCABULARY: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    sequence, block = tl.program_id(0), tl.program_id(1)
-    row = tl.load(rows + sequence)
-    values = _load(logits + sequence.to(tl.int64) * VOCABULARY, block * BLOCK, VOCABULARY, BLOCK)
+    line, block = tl.program_id(0), tl.program_id(1)
+    row = tl.load(rows + line)
+    values = _load(logits + line.to(tl.int64) * VOCABULARY, block * BLOCK, VOCABULARY, BLOCK)
     scores = values
     temperature = tl.load(temperatures + row)
     if temperature > 0:
-        count = tl.load(offsets + sequence + 1) - tl.load(offsets + sequence)
         ids = block * BLOCK + tl.arange(0, BLOCK)
-        noise = _gumbel(keys + 2 * row, tl.load(lengths + row) + count, ids)
-        kept = values >= tl.load(cutoffs + sequence)
+        noise = _gumbel(keys + 2 * row, tl.load(lengths + row) + tl.load(ahead + line), ids)
+        kept = values >= tl.load(cutoffs + line)
         scores = tl.where(kept, values / temperature + noise, -INFINITY)
     # A NaN wins as infinity, so that the next kernel sees it.
     best, index = tl.max(tl.where(values < INFINITY, scores, INFINITY), 0, return_indices=True)
-    tl.store(best_scores + sequence * tl.num_programs(1) + block, best)
-    tl.store(best_ids + sequence * tl.num_programs(1) + block, block * BLOCK + index)
+    tl.store(best_scores + line * tl.num_programs(1) + block, best)
+    tl.store(best_ids + line * tl.num_programs(1) + block, block * BLOCK + index)
 
 
 @triton.jit
@@ -136,19 +135,19 @@ def _best_of_all(drawn, best_scores, best_ids, BLOCKS: tl.constexpr, BLOCK: tl.c
     tl.store(drawn + tl.program_id(0), tl.where(tl.abs(best) < INFINITY, token, NOT_FINITE))
 
 
-def draw(logits: Tensor, tables: RowTables, sequences: Sequences) -> Tensor:
+def draw(logits: Tensor, tables: RowTables, lines: Lines) -> Tensor:
     count, vocabulary = logits.shape
     block = min(4096, triton.next_power_of_2(vocabulary))
     blocks = triton.cdiv(vocabulary, block)
-    drawn = torch.empty_like(sequences.rows)
+    drawn = torch.empty_like(lines.rows)
     cutoffs = torch.empty_like(drawn, dtype=torch.float32)
     best_scores, best_ids = cutoffs.new_empty(count, blocks), drawn.new_empty(count, blocks)
     _find_cutoffs[(count,)](
-        cutoffs, logits, sequences.rows, tables.temperature, tables.top_k, tables.top_p,
+        cutoffs, logits, lines.rows, tables.temperature, tables.top_k, tables.top_p,
         tables.min_p, SIGNIFICANT_BITS[logits.dtype], vocabulary, 4 * block, num_warps=16,
     )  # fmt: skip
     _best_of_blocks[count, blocks](
-        best_scores, best_ids, logits, cutoffs, sequences.rows, sequences.offsets, tables.lengths,
+        best_scores, best_ids, logits, cutoffs, lines.rows, lines.ahead, tables.lengths,
         tables.temperature, tables.keys, vocabulary, block, num_warps=8,
     )  # fmt: skip
     _best_of_all[(count,)](

@@ -1,9 +1,11 @@
 """The two ends of a step: inputs out of the row tables, and samples back into them."""
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 
-from bulkhead.kernels.tables import RowTables, Sequences
+from bulkhead.kernels.tables import REJECTED, Lines, RowTables, Sequences
 
 
 def locate(tables: RowTables, sequences: Sequences) -> tuple[Tensor, Tensor, Tensor]:
@@ -18,14 +20,26 @@ def locate(tables: RowTables, sequences: Sequences) -> tuple[Tensor, Tensor, Ten
     return tables.tokens[rows, positions], positions, slots
 
 
-def append(tables: RowTables, sequences: Sequences, drawn: Tensor) -> None:
-    """Advances each row past the step, and gives it its drawn token if it has no next one.
+def append(tables: RowTables, lines: Lines, drawn: Tensor) -> None:
+    """Advances each row past its run, and gives it the run's last token if it has no next one.
 
-    A failed draw is stored as token 0, because the step after it is already on its way.
+    A run goes on while the drawn token is the drafted one, and the next is not `REJECTED` already.
+    The lines after it are marked so in `drawn`. A failed draw is stored as token 0, because the
+    step after it is already on its way. A row that was never admitted is padding, and stays put.
     """
-    rows = sequences.rows
-    lengths = tables.lengths[rows] + sequences.offsets.diff()
+    positions = lines.positions(tables)
+    agrees = (drawn == tables.tokens[lines.rows, positions]).tolist()
+    tokens, lasts = drawn.tolist(), []
+    for line, end in pairwise(lines.offsets.tolist()):
+        while line + 1 < end and agrees[line] and tokens[line + 1] != REJECTED:
+            line += 1
+        lasts.append(line)
+        if line + 1 < end:
+            drawn[line + 1 : end] = REJECTED
+    last = drawn.new_tensor(lasts)
+    last = last[tables.admitted[lines.rows[last]] > 0]
+    rows, lengths = lines.rows[last], positions[last]
     tables.lengths[rows] = lengths
     tables.tokens[rows, lengths] = torch.where(
-        lengths >= tables.admitted[rows], drawn.clamp(min=0), tables.tokens[rows, lengths]
+        lengths >= tables.admitted[rows], drawn[last].clamp(min=0), tables.tokens[rows, lengths]
     )

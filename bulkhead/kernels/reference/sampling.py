@@ -10,20 +10,20 @@ import torch
 from torch import Tensor
 
 from bulkhead.kernels.reference.hashing import GOLDEN, scramble
-from bulkhead.kernels.tables import RowTables, Sequences
+from bulkhead.kernels.tables import Lines, RowTables
 from bulkhead.messages.steps import NOT_FINITE
 
 
-def draw(logits: Tensor, tables: RowTables, sequences: Sequences) -> Tensor:
-    """One int32 token for each row of `logits`, [sequences, vocabulary], or `NOT_FINITE`.
+def draw(logits: Tensor, tables: RowTables, lines: Lines) -> Tensor:
+    """One int32 token for each line of `logits`, [lines, vocabulary], or `NOT_FINITE`.
 
-    Minus infinity only rules a token out. NaN, plus infinity or no token left fails the row.
+    Minus infinity only rules a token out. NaN, plus infinity or no token left fails the line.
     """
     logits = logits.float()
     drawn, finite = _argmax(logits), logits.amax(dim=-1).isfinite()
-    positions = tables.lengths[sequences.rows] + sequences.offsets.diff()
-    for index in (finite & (tables.temperature[sequences.rows] > 0)).nonzero()[:, 0].tolist():
-        row = sequences.rows[index]
+    positions = lines.positions(tables)
+    for index in (finite & (tables.temperature[lines.rows] > 0)).nonzero()[:, 0].tolist():
+        row = lines.rows[index]
         temperature = float(tables.temperature[row])
         filters = int(tables.top_k[row]), float(tables.top_p[row]), float(tables.min_p[row])
         scores = logits[index] / temperature
