@@ -6,6 +6,7 @@ from bulkhead.actors.supervisor.child import State
 from bulkhead.actors.supervisor.core import Supervisor
 from bulkhead.actors.supervisor.effects import Exit, Kill, Send, Spawn, Store
 from bulkhead.messages.base import OPERATOR_EPOCH, Role
+from bulkhead.messages.config import SpeculationConfig, StorageConfig, TiersConfig
 from bulkhead.messages.faults import Faulted, FaultKind, Interrupted, Involved, Verdict
 from bulkhead.messages.lifecycle import HeldMemory, Ready, ServerStatus
 from bulkhead.messages.parallelism import Parallelism
@@ -13,6 +14,7 @@ from bulkhead.testing import make_config
 
 MEMORY = HeldMemory(weight_bytes=1, pool_bytes=1, pool_tokens=640, tied_head=False)
 HOST_PAGES = 320
+TIERS = TiersConfig(storage=StorageConfig(backend="file", url="store", capacity_bytes=1))
 GPU = {"graph_rows": 8, "attention_backend": "flashinfer"}
 
 
@@ -23,10 +25,11 @@ def involved(id, reached=0):
 class Rig:
     """A supervisor's core, and all the effects that it has asked for."""
 
-    def __init__(self, *, executor=None, tiers=None, layout=None, start=True, **settings):
-        config = make_config(executor=executor or {}, supervisor=settings)
+    def __init__(self, *, executor=None, tiers=None, layout=None, block=1, start=True, **settings):
+        config = make_config(executor=executor or {}, limits={"block": block}, supervisor=settings)
+        config = replace(config, speculation=SpeculationConfig() if block > 1 else None)
         config = replace(config, tiers=tiers, parallelism=Parallelism(**layout or {}))
-        self.now, self.effects = 0.0, []
+        self.now, self.effects, self._orders = 0.0, [], {}
         self.supervisor = Supervisor(config, 77, 1_700_000_000.0, self.now)
         self.wait(0)
         if start:
@@ -57,11 +60,16 @@ class Rig:
         return [process.epoch for process in child.processes]
 
     def order(self, epoch):
-        return next(order for order in self.all(Spawn) if order.epoch == epoch)
+        return self._orders[epoch]
 
     @property
     def status(self):
         return self.sent(ServerStatus)[-1]
+
+    @property
+    def states(self):
+        """The server's, and each replica's."""
+        return self.status.state, *(replica.state for replica in self.status.replicas)
 
     @property
     def incidents(self):
@@ -77,7 +85,9 @@ class Rig:
 
     def wait(self, seconds):
         self.now += seconds
-        self.effects += self.supervisor.advance(self.now)
+        effects = self.supervisor.advance(self.now)
+        self._orders |= {each.epoch: each for each in effects if isinstance(each, Spawn)}
+        self.effects += effects
 
     def tell(self, sender, message):
         self.supervisor.receive(sender, message, self.now)

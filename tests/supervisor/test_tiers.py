@@ -6,14 +6,13 @@ from bulkhead.actors.supervisor.backoff import LONGEST_WAIT_S, Backoff
 from bulkhead.actors.supervisor.child import State
 from bulkhead.actors.supervisor.effects import Spawn
 from bulkhead.messages.base import Role
-from bulkhead.messages.config import Rung, StorageConfig, TiersConfig
+from bulkhead.messages.config import Rung, TiersConfig
 from bulkhead.messages.faults import FaultKind
 from bulkhead.messages.lifecycle import Drained, PeerDown, PeerUp, Restart, StartRefused, Stop
 from bulkhead.testing import make_config
-from tests.supervisor.rig import GPU, HOST_PAGES, Rig
+from tests.supervisor.rig import GPU, HOST_PAGES, TIERS, Rig
 
 CONTROLLER, STORAGE = BOTH = Role.CACHE_CONTROLLER, Role.STORAGE
-TIERS = TiersConfig(storage=StorageConfig(backend="file", url="store", capacity_bytes=1))
 
 
 def starting(rig, role):

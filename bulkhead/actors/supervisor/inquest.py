@@ -38,10 +38,11 @@ class Case:
 
     @property
     def suspected_nodes(self) -> set[int]:
-        """Each is cleared by reporting its ranks' exits, which a successor waits for anyway."""
+        """Each is cleared by any word of its ranks, which a successor has to wait for anyway."""
         if self.judged or self.dead.stuck or self.incident.kind not in LIKE_A_LOST_NODE:
             return set()
-        return {process.node for process in self.dead.writers} - {0}
+        heard = {0, *(process.node for process in self.dead.faults)}
+        return {process.node for process in self.dead.writers} - heard
 
     @property
     def has_witness(self) -> bool:
