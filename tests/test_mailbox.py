@@ -8,7 +8,8 @@ import msgspec
 import pytest
 import trio
 
-from bulkhead.actors.mailbox import MAX_BURST, Mailbox, Port
+from bulkhead.actors.mailbox import Mailbox, Port
+from bulkhead.actors.mailbox.inbox import MAX_BURST
 from bulkhead.actors.roster import Roster
 from bulkhead.messages.base import SUPERVISOR_EPOCH, Role
 from bulkhead.messages.inboxes import ToScheduler

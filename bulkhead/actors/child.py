@@ -54,7 +54,7 @@ class Actor(Generic[M]):
 
     def main(self) -> NoReturn:
         """The entry point of the actor's process."""
-        _die_with_parent(int(sys.argv[1]))
+        die_with_parent(int(sys.argv[1]))
         launch = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Launch)
         configure_logging(self.role, launch.config.log_level)
         port = Port[M](launch.directory, launch.epoch, self.accepts)
@@ -97,7 +97,7 @@ async def _beat(mailbox: Mailbox[M]) -> None:
         await trio.sleep(HEARTBEAT_INTERVAL_S)
 
 
-def _die_with_parent(parent_pid: int) -> None:
+def die_with_parent(parent_pid: int) -> None:
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent_pid:  # it died before the line above
         os._exit(1)

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from bulkhead.cli import sglang
+from bulkhead.cli import nodes, sglang
 from bulkhead.cli.flags import GROUPS
 from bulkhead.cli.options import add_groups
 from bulkhead.messages.base import Role
@@ -31,7 +31,10 @@ def run(arguments: argparse.Namespace) -> int:
     from bulkhead.cli.resolution import resolve_flags
 
     configure_logging(Role.SUPERVISOR, arguments.log_level)
+    secret = nodes.take_secret(arguments)  # first, since the model may take long to download
     config = resolve_flags(arguments)
+    if config.cluster:
+        return nodes.serve(config, secret)
 
     from bulkhead.actors.supervisor.actor import serve
 

@@ -44,6 +44,7 @@ class ScriptedHost:
     """Sends what `bulkhead restart` and `bulkhead stop` would."""
     _directory: str
     _ports: ExitStack
+    address: str = "127.0.0.1"
     _children: dict[Epoch, ScriptedChild] = attrs.field(factory=dict)
     _unclaimed: list[ScriptedChild] = attrs.field(factory=list)
     _outcome: Exit | None = None

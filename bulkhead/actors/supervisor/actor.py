@@ -2,32 +2,36 @@
 
 import math
 import os
-import signal
 import time
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from typing import assert_never
 
 import trio
 from msgspec.structs import replace
 
+from bulkhead.actors.cluster.hub import SPREAD_ROLES, Hub, Joined, Lost, News
 from bulkhead.actors.mailbox import Port
 from bulkhead.actors.supervisor import records
 from bulkhead.actors.supervisor.core import Supervisor
 from bulkhead.actors.supervisor.effects import Dump, Effect, Exit, Forget, Kill, Send, Spawn, Store
 from bulkhead.actors.supervisor.keeper import TICK_S, Keeper
 from bulkhead.actors.supervisor.processes import Host, Processes, listen, private_directory
+from bulkhead.actors.supervisor.signals import run_stoppable
 from bulkhead.messages.base import OPERATOR_EPOCH, SUPERVISOR_EPOCH, Epoch
 from bulkhead.messages.config import Config, StartError
 from bulkhead.messages.inboxes import ToSupervisor
 from bulkhead.messages.lifecycle import Stop
-from bulkhead.messages.nodes import Exited, Report, Said, Started
+from bulkhead.messages.nodes import Draining, DropMemory, Exited, Said, Started
 
 
 class Shell:
-    def __init__(self, config: Config, port: Port[ToSupervisor], host: Host) -> None:
+    def __init__(
+        self, config: Config, port: Port[ToSupervisor], host: Host, hub: Hub | None = None
+    ) -> None:
         now = trio.current_time()
-        self._config, self._port, self._host = config, port, host
+        self._config, self._port, self._host, self._hub = config, port, host, hub
         self._core = Supervisor(config, os.getpid(), time.time() - now, now)
         self._news = trio.Event()
         self._to_write, self._writes = trio.open_memory_channel[Callable[[], None]](math.inf)
@@ -38,26 +42,38 @@ class Shell:
             outer.start_soon(self._write_records)
             async with trio.open_nursery() as self._nursery:
                 self._keeper = Keeper(self._host, self._port, self._hear, self._nursery)
+                if self._hub:
+                    self._hub.start(self._port, self._keeper.running, self._hear, self._nursery)
                 while True:
                     self._news = trio.Event()
                     for effect in self._core.advance(trio.current_time()):
                         self._carry_out(effect)
+                    if self._hub:
+                        self._hub.announce()
                     with trio.move_on_after(TICK_S):
                         await self._news.wait()
+        if self._hub:
+            await self._hub.bid_farewell(self._outcome.error)
         return self._outcome
 
     def stop(self) -> None:
         self._hear(Said(OPERATOR_EPOCH, Stop()))
 
-    def _hear(self, event: Report) -> None:
+    def _hear(self, event: News) -> None:
         now = trio.current_time()
         match event:
             case Said(epoch, message):
                 self._core.receive(epoch, message, now)
+                if self._hub and isinstance(message, Stop):
+                    self._hub.broadcast(Draining())
             case Started(epoch, pid):
                 self._core.started(epoch, pid)
             case Exited(epoch, status):
                 self._core.exited(epoch, status, now)
+            case Joined(node, kept_memory):
+                self._core.node_joined(node, kept_memory, now)
+            case Lost(node, why):
+                self._core.node_lost(node, why, now)
             case _:
                 assert_never(event)
         self._news.set()
@@ -67,12 +83,16 @@ class Shell:
             case Send(to, message):
                 if self._core.crew.has(to):
                     self._port.send(to, message)
+            case Spawn(role, _, config) if self._hub and role in SPREAD_ROLES and config.node:
+                self._hub.spawn(effect)
             case Spawn():
                 self._keeper.spawn(effect)
             case Kill(epoch, after_s):
                 self._nursery.start_soon(self._kill, epoch, after_s)
             case Forget(replica):
                 self._host.release(replica)
+                if self._hub:
+                    self._hub.broadcast(DropMemory(replica))
             case Store(incident):
                 state_dir = self._config.supervisor.state_dir
                 self._to_write.send_nowait(partial(records.store_incident, state_dir, incident))
@@ -87,6 +107,8 @@ class Shell:
     async def _kill(self, epoch: Epoch, after_s: float) -> None:
         await trio.sleep(after_s)
         self._keeper.kill(epoch)
+        if self._hub:
+            self._hub.kill(epoch)
 
     async def _write_records(self) -> None:
         """In order, and off the loop: a slow disk must not slow a takeover."""
@@ -94,34 +116,22 @@ class Shell:
             await trio.to_thread.run_sync(write)
 
 
-async def _supervise(config: Config, port: Port[ToSupervisor], host: Host) -> Exit:
-    shell = Shell(config, port, host)
-
-    async def stop_on_signals() -> None:
-        async for _ in signals:
-            shell.stop()
-
-    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(stop_on_signals)
-            outcome = await shell.run()
-            nursery.cancel_scope.cancel()
-    return outcome
+async def _supervise(config: Config, port: Port[ToSupervisor], host: Host, hub: Hub | None) -> Exit:
+    return await run_stoppable(Shell(config, port, host, hub))
 
 
-def serve(config: Config) -> int:
+def serve(config: Config, hub: Hub | None = None) -> int:
     """Runs a server until it is stopped. Raises `StartError` if it cannot start, or go on."""
     with (
         listen(config.gateway) as listener,
         private_directory() as directory,
         Port[ToSupervisor](directory, SUPERVISOR_EPOCH, ToSupervisor) as port,
+        closing(Processes(directory, listener)) as host,
     ):
         config = replace(config, gateway=replace(config.gateway, port=listener.getsockname()[1]))
-        host = Processes(directory, listener)
-        try:
-            outcome = trio.run(_supervise, config, port, host)
-        finally:
-            host.close()
+        if hub:
+            host.address = hub.address[0]
+        outcome = trio.run(_supervise, config, port, host, hub)
     if outcome.error is not None:
         raise StartError(outcome.error)
     return 0

@@ -39,6 +39,9 @@ LONGEST_SOCKET_DIRECTORY = 90
 class Host(Protocol):
     """Where the supervisor's children live. Tests put scripted peers behind this."""
 
+    address: str
+    """At which ranks on other nodes reach this one."""
+
     def spawn(self, order: Spawn) -> int | None:
         """Returns the process id."""
 
@@ -54,7 +57,6 @@ class Host(Protocol):
 class Processes:
     def __init__(self, directory: str, listener: socket.socket | None) -> None:
         self.address = "127.0.0.1"
-        """At which ranks on other nodes reach this one."""
         self._directory, self._listener = directory, listener
         self._running: dict[Epoch, subprocess.Popen[bytes]] = {}
         self._exit_waits_s: dict[Epoch, float] = {}

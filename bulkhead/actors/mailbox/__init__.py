@@ -4,27 +4,22 @@ Each incarnation binds one PULL socket, at a path named after its epoch in the s
 directory, and opens a PUSH socket to each peer. No path is used twice, so what was queued for a
 dead actor never reaches its successor. Sending never blocks and never drops: the sockets have no
 high-water mark, and the protocol bounds what is outstanding.
-
-`ZMQ_FD` is edge-triggered, and any call on a socket can swallow the edge. That cannot lose a
-wake-up here, because the inbox is touched only by the one task that also waits on it.
 """
 
 from collections import deque
 from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import UnionType
 from typing import Generic, Self
 
 import msgspec
-import trio
 import zmq
 
+from bulkhead.actors.mailbox.inbox import Inbox
 from bulkhead.actors.roster import M, Roster
 from bulkhead.messages.base import Address, Epoch, Message, Outgoing
 from bulkhead.messages.lifecycle import PeerDown
-
-MAX_BURST = 1024
-"""A flood is taken in pieces, so that the actor's other tasks still run."""
 
 LAST_WORDS_MS = 500
 """How long closing waits for queued messages to leave."""
@@ -43,10 +38,7 @@ class Port(Generic[M]):
         self._decoder: msgspec.msgpack.Decoder[tuple[Epoch, M]] = msgspec.msgpack.Decoder(
             tuple[Epoch, accepts]  # type: ignore[valid-type]
         )
-        self._inbox = self._context.socket(zmq.PULL)
-        self._inbox.rcvhwm = 0
-        if accepts is not None:
-            self._inbox.bind(self._address(epoch))
+        self._inbox = self._open_inbox(None if accepts is None else epoch)
 
     def __enter__(self) -> Self:
         return self
@@ -57,19 +49,39 @@ class Port(Generic[M]):
     def _address(self, epoch: Epoch) -> str:
         return f"ipc://{self._directory}/{epoch}"
 
+    def _open_inbox(self, epoch: Epoch | None) -> Inbox:
+        socket = self._context.socket(zmq.PULL)
+        socket.rcvhwm = 0
+        if epoch is not None:
+            socket.bind(self._address(epoch))
+        return Inbox(socket)
+
+    @contextmanager
+    def standing_in(self, epoch: Epoch) -> Iterator[Inbox]:
+        """Gives what is sent to a process on another node, for `deliver` to take there."""
+        inbox = self._open_inbox(epoch)
+        try:
+            yield inbox
+        finally:
+            inbox.socket.close(linger=0)
+            self.forget(epoch, unlink=True)
+
     def send(self, to: Epoch, message: Message) -> None:
         self.multicast([to], message)
 
     def multicast(self, epochs: Iterable[Epoch], message: Message) -> None:
         encoded = self._encoder.encode((self.epoch, message))
         for to in epochs:
-            outbox = self._outboxes.get(to)
-            if outbox is None:
-                outbox = self._outboxes[to] = self._context.socket(zmq.PUSH)
-                outbox.sndhwm = 0
-                outbox.reconnect_ivl = 10
-                outbox.connect(self._address(to))
-            outbox.send(encoded, zmq.NOBLOCK)
+            self.deliver(to, encoded)
+
+    def deliver(self, to: Epoch, frame: bytes) -> None:
+        outbox = self._outboxes.get(to)
+        if outbox is None:
+            outbox = self._outboxes[to] = self._context.socket(zmq.PUSH)
+            outbox.sndhwm = 0
+            outbox.reconnect_ivl = 10
+            outbox.connect(self._address(to))
+        outbox.send(frame, zmq.NOBLOCK)
 
     def forget(self, epoch: Epoch, *, unlink: bool = False) -> None:
         """Drops what is queued for a dead actor and, with `unlink`, the socket that it left."""
@@ -78,18 +90,9 @@ class Port(Generic[M]):
         if unlink:
             Path(self._directory, str(epoch)).unlink(missing_ok=True)
 
-    def _has_mail(self) -> bool:
-        return bool(int(self._inbox.get(zmq.EVENTS)) & zmq.POLLIN)
-
     async def receive(self) -> list[tuple[Epoch, M]]:
         """All that has arrived, at least one message. Cancellation loses nothing."""
-        await trio.lowlevel.checkpoint()
-        while not self._has_mail():
-            await trio.lowlevel.wait_readable(self._inbox.fileno())
-        burst: list[tuple[Epoch, M]] = []
-        while len(burst) < MAX_BURST and self._has_mail():
-            burst.append(self._decoder.decode(self._inbox.recv(zmq.NOBLOCK)))
-        return burst
+        return [self._decoder.decode(frame) for frame in await self._inbox.receive()]
 
 
 class Mailbox(Generic[M]):

@@ -1,0 +1,78 @@
+"""`bulkhead serve` on several machines: their secret, and this one's part."""
+
+import codecs
+import importlib.util
+import os
+import secrets
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from bulkhead.messages.config import Config, StartError
+
+SECRET_VARIABLE = "BULKHEAD_CLUSTER_SECRET"
+SHORTEST_SECRET, LONGEST_SECRET = 16, 4096
+RECIPE = "`openssl rand -hex 32` makes one"
+
+
+def take_secret(flags: Namespace) -> bytes:
+    """Out of the environment too, so that no child inherits it. It is empty for a single node."""
+    source, secret = f"${SECRET_VARIABLE}", os.environb.pop(SECRET_VARIABLE.encode(), None)
+    if flags.nnodes == 1:
+        return b""
+    if flags.cluster_secret_file is not None:
+        source = "--cluster-secret-file"
+        try:
+            with Path(flags.cluster_secret_file).expanduser().open("rb") as file:
+                secret = file.read(LONGEST_SECRET + 1)
+        except OSError as error:  # without the name, in case the secret itself was given
+            raise StartError(f"cannot read {source}: {error.strerror}") from None
+    if secret is None:
+        if flags.distributed_executor_backend == "ray":
+            return secrets.token_hex(32).encode()
+        raise StartError(
+            f"--nnodes {flags.nnodes} needs a secret that all nodes share, in a "
+            f"--cluster-secret-file or in ${SECRET_VARIABLE}; {RECIPE}"
+        )
+    bare = secret.removeprefix(codecs.BOM_UTF8).strip()
+    if len(bare) < SHORTEST_SECRET or len(secret) > LONGEST_SECRET:
+        size = f"{SHORTEST_SECRET} to {LONGEST_SECRET} bytes"
+        raise StartError(f"the secret in {source} must have {size}; {RECIPE}")
+    return bare
+
+
+def serve(config: Config, secret: bytes) -> int:
+    from bulkhead.actors.cluster.hub import open_hub
+    from bulkhead.actors.cluster.node import serve_node
+    from bulkhead.actors.supervisor import actor
+
+    assert config.cluster
+    if config.cluster.node:
+        return serve_node(config, secret)
+    if config.cluster.launcher == "operator":
+        with open_hub(config, secret) as hub:
+            return actor.serve(config, hub)
+
+    if importlib.util.find_spec("ray") is None:
+        raise StartError("Ray is not installed: pip install 'bulkhead-serve[ray]'")
+    from bulkhead.actors.cluster import on_ray
+
+    with on_ray.connected() as ip:
+        config = replace(config, cluster=replace(config.cluster, host=config.cluster.host or ip))
+        with (
+            open_hub(config, secret) as hub,
+            on_ray.other_nodes(config, _flags_for_others(config, *hub.address), secret),
+        ):
+            return actor.serve(config, hub)
+
+
+def _flags_for_others(config: Config, ip: str, port: int) -> list[str]:
+    """This command's own, then those that override them."""
+    flags = sys.argv[sys.argv.index("serve") + 1 :]
+    flags += ["--distributed-executor-backend", "mp", "--host", "127.0.0.1", "--port", "0"]
+    flags += ["--dist-init-addr", f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}"]
+    if layers := config.parallelism.stage_layers:  # which may have come from the environment
+        flags += ["--pp-layer-partition", ",".join(map(str, layers))]
+    return flags
