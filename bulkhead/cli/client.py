@@ -56,11 +56,14 @@ class Reply:
     output_tokens: int | None = None
     error: str | None = None
     event_times: list[float] = attrs.field(factory=list)
-    """Of every choice's event, text or none. Bulkhead sends one for each token; others may not."""
+    """Of every choice's event, text or none. Bulkhead sends one for each step; others may not."""
     output_ids: list[int] = attrs.field(factory=list)
     cached_tokens: int = 0
     cached_by_tier: dict[str, int] = attrs.field(factory=dict)
     """Only `/generate` fills in these three."""
+    rounds: int = 0
+    accepted_tokens: int = 0
+    """Of speculation: how many drafts were checked, and how many of their tokens were right."""
 
     @property
     def text(self) -> str:
@@ -69,6 +72,12 @@ class Reply:
     @property
     def gaps(self) -> list[float]:
         return [later - earlier for earlier, later in zip(self.times, self.times[1:], strict=False)]
+
+    @property
+    def tokens_per_event(self) -> float:
+        """After the first, which is a prefill's."""
+        events = len(self.event_times) - 1
+        return max(((self.output_tokens or 0) - 1) / events, 1) if events > 0 else 1
 
     @property
     def longest_gap(self) -> float:
@@ -113,7 +122,14 @@ class _FinishReason(msgspec.Struct, gc=False):
     type: str
 
 
-class _MetaInfo(_Usage, gc=False):
+class _Timings(msgspec.Struct, gc=False):
+    spec_verify_ct: int | None = None
+    spec_accept_length: float | None = None
+
+
+class _MetaInfo(_Timings, gc=False):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
     finish_reason: _FinishReason | None = None
     cached_tokens: int = 0
     cached_tokens_details: dict[str, Any] | None = None
@@ -125,6 +141,7 @@ class _Event(msgspec.Struct, gc=False):
     error: dict[str, Any] | str | None = None
     output_ids: list[int] = []
     meta_info: _MetaInfo | None = None
+    timings: _Timings | None = None
 
 
 _decode_event = msgspec.json.Decoder(_Event).decode
@@ -144,6 +161,9 @@ def _record(reply: Reply, data: bytes, now: float) -> None:
     if event.usage is not None:
         reply.prompt_tokens = event.usage.prompt_tokens
         reply.output_tokens = event.usage.completion_tokens
+    if (timings := event.timings or event.meta_info) and timings.spec_verify_ct:
+        reply.rounds = timings.spec_verify_ct
+        reply.accepted_tokens = round(((timings.spec_accept_length or 1) - 1) * reply.rounds)
     if event.meta_info is not None:
         _record_generation(reply, event.output_ids, event.meta_info, now)
     for choice in event.choices or ():

@@ -12,9 +12,9 @@ from bulkhead.cli import values
 from bulkhead.cli.display import JSON, as_json, columns, safe
 from bulkhead.cli.options import add_groups, choice, switch, value
 from bulkhead.cli.remote import ADDRESS, Remote, Status
-from bulkhead.cli.trial import SIGNALS, Outcome, Plan, Trial
+from bulkhead.cli.trial import SIGNALS, Outcome, Plan, Trial, target_of
 from bulkhead.messages.config import StartError
-from bulkhead.messages.faults import InjectedKind
+from bulkhead.messages.faults import Incident, InjectedKind
 
 POSTED = [kind for kind in get_args(InjectedKind) if kind != "poison"]
 
@@ -46,6 +46,8 @@ GROUPS = {
               "machine; or poison, after which any prompt that holds the last id faults, for the "
               "life of the server. Default: all that are possible, but not poison.",
               nargs="+", action="extend", choices=[*POSTED, *SIGNALS, "poison"]),
+        value("--rank N", values.natural, 0, "The rank that the faults strike."),
+        value("--replica N", values.natural, 0, "Its replica. Poison is given to all."),
         choice("--during", ["decode", "prefill"],
                "Inject once every stream is decoding, or at the first stream's first token, "
                "while the other prompts are being read."),
@@ -81,7 +83,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 async def drill(flags: argparse.Namespace, outcomes: list[Outcome]) -> None:
     remote = Remote.named_by(flags, flags.timeout)
-    faults = _faults(flags.faults, await remote.status())
+    faults = _faults(flags, await remote.status())
     plan = Plan(
         streams=flags.streams,
         input_len=flags.input_len,
@@ -91,6 +93,8 @@ async def drill(flags: argparse.Namespace, outcomes: list[Outcome]) -> None:
         seed=secrets.randbits(31) if flags.seed is None else flags.seed,
         in_prefill=flags.during == "prefill",
         compare=flags.compare,
+        rank=flags.rank,
+        replica=flags.replica,
     )
     for number, fault in enumerate(faults):
         if sys.stderr.isatty():
@@ -104,16 +108,29 @@ async def drill(flags: argparse.Namespace, outcomes: list[Outcome]) -> None:
             return  # the load itself is refused, and would be again
 
 
-def _faults(chosen: list[str] | None, status: Status) -> list[str]:
+def _faults(flags: argparse.Namespace, status: Status) -> list[str]:
     if not status.fault_injection:
         raise StartError("the server was not started with --enable-fault-injection")
-    if chosen is None:
-        return [*POSTED, *SIGNALS] if status.within_reach else POSTED
-    if not status.within_reach and (signalled := [each for each in chosen if each in SIGNALS]):
+    for name, count in (("rank", status.ranks), ("replica", len(status.replicas) or 1)):
+        if getattr(flags, name) >= count:
+            raise StartError(f"--{name} must be from 0 to {count - 1} on this server")
+    if flags.replica in status.lost:
         raise StartError(
-            f"{signalled[0]} sends a signal, so the server must be yours and on this machine"
+            f"replica {flags.replica} is lost: {status.replicas[flags.replica].reason}"
         )
-    return chosen
+
+    def possible(fault: str) -> bool:
+        if fault not in SIGNALS:
+            return True
+        return status.within_reach and bool(target_of(fault, status, flags.replica, flags.rank))
+
+    if flags.faults is None:
+        return list(filter(possible, [*POSTED, *SIGNALS]))
+    if fault := next((each for each in flags.faults if not possible(each)), None):
+        raise StartError(
+            f"{fault} sends a signal, so the server must be yours, and the process on this machine"
+        )
+    return list(flags.faults)
 
 
 def table(outcomes: Sequence[Outcome]) -> str:
@@ -127,9 +144,13 @@ def table(outcomes: Sequence[Outcome]) -> str:
     return "\n".join([columns([header, *map(_row, outcomes)]), *remarks])
 
 
+def _headline(incident: Incident) -> str:
+    return f"{incident.actor} {incident.kind}" + f" on rank {incident.rank}" * bool(incident.rank)
+
+
 def _row(outcome: Outcome) -> list[object]:
     incidents = outcome.incidents
-    kinds = ", ".join(dict.fromkeys(f"{each.actor} {each.kind}" for each in incidents))
+    kinds = ", ".join(dict.fromkeys(map(_headline, incidents)))
     stalls = [each.stall_ms for each in incidents if each.stall_ms is not None]
     return [
         outcome.fault,

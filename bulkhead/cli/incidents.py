@@ -70,9 +70,14 @@ def _stored(flags: argparse.Namespace) -> list[Incident]:
 
 
 def table(incidents: Sequence[Incident]) -> str:
-    header = ("id", "actor", "kind", "requests", "stall, ms", "error")
+    places = ("replica", "rank", "node")
+    shown = [name for name in places if any(getattr(each, name) for each in incidents)]
+    header = ("id", "actor", *shown, "kind", "requests", "stall, ms", "error")
     rows = [
-        (each.id, each.actor, each.kind, len(each.requests), each.stall_ms, _shorten(each.error))
+        (
+            *(each.id, each.actor, *(getattr(each, name) for name in shown), each.kind),
+            *(len(each.requests), each.stall_ms, _shorten(each.error)),
+        )
         for each in incidents
     ]
     return columns([header, *rows]) if rows else "no incidents"

@@ -42,10 +42,28 @@ class Status(StatusReport, frozen=True):
         return [actor for actor in self.actors if actor.role is role]
 
     @property
+    def groups(self) -> list[list[ActorStatus]]:
+        """The processes that are started and replaced together, oldest first within a role."""
+        groups: list[list[ActorStatus]] = []
+        for actor in self.actors:
+            last = groups[-1][-1] if groups else None
+            alike = last is not None and (last.role, last.replica) == (actor.role, actor.replica)
+            if alike and (actor.rank or actor.role is Role.STORAGE):
+                groups[-1].append(actor)
+            else:
+                groups.append([actor])
+        return groups
+
+    @property
+    def lost(self) -> set[int]:
+        return {index for index, replica in enumerate(self.replicas) if replica.state == "lost"}
+
+    @property
     def at_full_strength(self) -> bool:
-        """Every actor is ready, and every standby is warm."""
+        """Every actor is ready, and every standby is warm, in all but the lost replicas."""
         ready = self.state == "ready" and all(actor.state == "ready" for actor in self.actors)
-        return ready and len(self.of(Role.STANDBY)) >= self.standbys
+        replicas = (len(self.replicas) or 1) - len(self.lost)
+        return ready and len(self.of(Role.STANDBY)) >= self.standbys * self.ranks * replicas
 
     @property
     def within_reach(self) -> bool:

@@ -46,10 +46,12 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     first_token_ms: Spread | None
     latency_ms: Spread | None
     inter_token_ms: Spread | None
-    """Between one stream's events, each of which may carry several tokens."""
+    """The gaps between a stream's events, shared among the tokens that its events carry."""
     longest_gap_ms: float
     cache: CacheUse | None = None
     """For a workload that reuses its prompts."""
+    accept_length: float | None = None
+    """Tokens per round of speculation, if the server reports any."""
 
 
 def summarize(workload: str, replies: Sequence[Reply]) -> Result:
@@ -58,6 +60,8 @@ def summarize(workload: str, replies: Sequence[Reply]) -> Result:
     duration_s = max(reply.ended for reply in replies) - min(reply.sent for reply in replies)
     input_tokens = sum(reply.prompt_tokens or 0 for reply in answered)
     output_tokens = sum(reply.output_tokens or 0 for reply in answered)
+    rounds = sum(reply.rounds for reply in answered)
+    accepted = sum(reply.accepted_tokens for reply in answered)
     return Result(
         workload=workload,
         requests=len(replies),
@@ -71,9 +75,16 @@ def summarize(workload: str, replies: Sequence[Reply]) -> Result:
         output_tokens_per_s=round(output_tokens / duration_s, 2),
         first_token_ms=_spread(reply.times[0] - reply.sent for reply in answered),
         latency_ms=_spread(reply.ended - reply.sent for reply in answered),
-        inter_token_ms=_spread(gap for reply in answered for gap in reply.gaps),
+        inter_token_ms=_spread(gap for reply in answered for gap in _token_gaps(reply)),
         longest_gap_ms=_ms(max(reply.longest_gap for reply in replies)),
+        accept_length=round(1 + accepted / rounds, 3) if rounds else None,
     )
+
+
+def _token_gaps(reply: Reply) -> list[float]:
+    """OpenAI's events do not count their tokens, so each is taken to carry the stream's mean."""
+    gaps, each = reply.gaps, reply.tokens_per_event
+    return [gaps[int(token / each)] / each for token in range(round(len(gaps) * each))]
 
 
 def _ms(seconds: float) -> float:
@@ -101,6 +112,8 @@ def table(results: Sequence[Result]) -> str:
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
     ]
     for result in results:
+        if result.accept_length is not None:
+            lines.append(f"{result.workload}: acceptance length {result.accept_length:.2f}")
         for reason, count in list(result.losses.items())[:LOSSES_SHOWN]:
             lines.append(f"{result.workload}: {count} lost: {reason}")
     lines += [f"\n{_reuse(result, result.cache)}" for result in results if result.cache]

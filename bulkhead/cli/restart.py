@@ -19,7 +19,8 @@ GROUPS = {
               "gateway, tokenizer, scheduler, executor, standby, cache_controller or storage, or "
               "a name that bulkhead status shows. An executor hands over to a warm standby, with "
               "every feature that faults had switched off on again. A gateway first finishes its "
-              "replies, for up to --drain-timeout, while new connections wait."),
+              "replies, for up to --drain-timeout, while new connections wait. All ranks and "
+              "replicas are restarted, and executor also revives a lost replica."),
     ],
     "Server": [*ADDRESS, TIMEOUT],
     "Report": [JSON],
@@ -33,39 +34,72 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     remote = Remote.named_by(arguments, arguments.timeout)
-    old, new = trio.run(restart, remote, arguments.actor, arguments.timeout)
-    in_words = f"{old.name} is ready: process {new.pid} replaced {old.pid}"
-    print(as_json(new) if arguments.json else safe(in_words))
+    pairs = trio.run(restart, remote, arguments.actor, arguments.timeout)
+    if arguments.json:
+        news = [new for _, new in pairs]
+        print(as_json(news if len(news) > 1 else news[0]))
+    else:
+        print("\n".join(safe(_in_words(old, new)) for old, new in pairs))
     return 0
 
 
-async def restart(remote: Remote, name: str, timeout_s: float) -> tuple[ActorStatus, ActorStatus]:
+def _in_words(old: ActorStatus | None, new: ActorStatus) -> str:
+    if old is None:
+        return f"{new.name} is ready: process {new.pid}"
+    return f"{old.name} is ready: process {new.pid} replaced {old.pid}"
+
+
+async def restart(
+    remote: Remote, name: str, timeout_s: float
+) -> list[tuple[ActorStatus | None, ActorStatus]]:
+    """Each new process, after the one that it replaced."""
     before = await remote.status()
-    old = _find(name, before)
-    peers = {actor.pid for actor in before.of(old.role)}
+    role = _find(name, before)
+    olds = _oldest(before, role)
+    known = {(actor.node, actor.pid) for actor in before.of(role)}
 
-    def replacements(status: Status) -> list[ActorStatus]:
-        return [a for a in status.of(old.role) if a.pid not in peers and a.state == "ready"]
+    def replacements(status: Status) -> dict[int | None, list[ActorStatus]]:
+        return {
+            first.replica: [first, *others]
+            for first, *others in status.groups
+            if (first.role, first.state) == (role, "ready") and (first.node, first.pid) not in known
+        }
 
-    with ordering(before, Restart(old.role)):
-        after = await remote.wait_for(replacements, f"a new {old.role}", timeout_s)
-    return old, replacements(after)[0]
+    def done(status: Status) -> bool:
+        awaited = {*olds, *(before.lost if role is Role.EXECUTOR else ())} - status.lost
+        return bool(news := replacements(status)) and awaited <= news.keys()
+
+    with ordering(before, Restart(role)):
+        after = await remote.wait_for(done, f"a new {role}", timeout_s)
+    return [
+        (olds[replica][index] if replica in olds else None, new)
+        for replica, group in replacements(after).items()
+        for index, new in enumerate(group)
+    ]
 
 
-def _find(name: str, status: Status) -> ActorStatus:
+def _oldest(status: Status, role: Role) -> dict[int | None, list[ActorStatus]]:
+    """The group that an order replaces, in each replica."""
+    return {group[0].replica: group for group in reversed(status.groups) if group[0].role is role}
+
+
+def _find(name: str, status: Status) -> Role:
     """Refuses what the supervisor would ignore, since nothing answers an order."""
     actor = next((actor for actor in status.actors if name in (actor.role, actor.name)), None)
     if actor is None:
         raise StartError(f"there is no actor {name}; {_why_absent(name, status)}")
-    if actor.role is Role.SUPERVISOR:
+    if (role := actor.role) is Role.SUPERVISOR:
         raise StartError("the supervisor is the server itself; stop it, and serve again")
-    if actor is not (first := status.of(actor.role)[0]):
-        raise StartError(f"the oldest {actor.role} is replaced first, and that is {first.name}")
+    oldest = _oldest(status, role)
+    if name != role and len(status.replicas) > 1:
+        raise StartError(f"the {role} of every replica is restarted together; name it {role}")
+    if actor not in (group := oldest[actor.replica]):
+        raise StartError(f"the oldest {role} is replaced first, and that is {group[0].name}")
     if status.state in ("starting", "draining"):
         raise StartError(f"the server is {status.state}")
-    if actor.state != "ready":
-        raise StartError(f"{actor.name} is still starting")
-    return actor
+    if starting := next((first for first, *_ in oldest.values() if first.state != "ready"), None):
+        raise StartError(f"{starting.name} is still starting")
+    return role
 
 
 def _why_absent(name: str, status: Status) -> str:
@@ -76,5 +110,7 @@ def _why_absent(name: str, status: Status) -> str:
             return "the server was started without --hicache-storage-backend"
         if Rung.CACHE_TIERS in status.degraded:
             return "faults have switched the cache tiers off, until `bulkhead restart executor`"
-    names = ", ".join(each.name for each in status.actors if each.role is not Role.SUPERVISOR)
+    if len(status.lost) == len(status.replicas) > 0:
+        return f"every replica is lost: {status.replicas[0].reason}"
+    names = ", ".join(first.name for first, *_ in status.groups if first.role != Role.SUPERVISOR)
     return f"the server has {names}"

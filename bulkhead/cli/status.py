@@ -1,15 +1,23 @@
 """`bulkhead status`."""
 
 import argparse
+import itertools
+from collections.abc import Sequence
+from typing import TypeAlias
 
 import trio
 
 from bulkhead.cli.display import JSON, as_json, columns
 from bulkhead.cli.options import add_groups
 from bulkhead.cli.remote import ADDRESS, Remote, Status
-from bulkhead.messages.reports import TiersReport
+from bulkhead.messages.config import Rung
+from bulkhead.messages.reports import SpeculationReport, TiersReport
 
 GROUPS = {"Server": ADDRESS, "Report": [JSON]}
+
+PIDS_SHOWN = 4
+
+Table: TypeAlias = Sequence[Sequence[object]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,13 +37,58 @@ def describe(status: Status) -> str:
         ("requests", f"{requests.running} running, {requests.waiting} waiting"),
         ("pages", f"{pages.in_use} in use, {pages.cached} cached, {pages.free} free"),
     ]
+    if status.speculation is not None:
+        facts.append(("speculation", _speculation(status.speculation, status.degraded)))
     if status.tiers is not None:
         facts += _tiers(status.tiers)
     if status.degraded:
         features = ", ".join(status.degraded)
         facts.append(("switched off", f"{features}, until `bulkhead restart executor`"))
-    actors = [(actor.name, actor.pid, actor.state, actor.restarts) for actor in status.actors]
-    return f"{columns(facts)}\n\n{columns([('actor', 'pid', 'state', 'restarts'), *actors])}"
+    tables = [facts, _replicas(status), _actors(status)]
+    return "\n\n".join(columns(table) for table in tables if table)
+
+
+def _speculation(report: SpeculationReport, degraded: list[str]) -> str:
+    idle = "switched off" if Rung.SPECULATION in degraded else "backed off"
+    said = f"{report.algorithm}, blocks of {report.block}, {'drafting' if report.active else idle}"
+    if report.accept_length is None:
+        return said
+    return f"{said}; acceptance length {report.accept_length:.2f} over {report.rounds} rounds"
+
+
+def _replicas(status: Status) -> Table:
+    if len(status.replicas) < 2 and not any(replica.reason for replica in status.replicas):
+        return []
+    rows = [
+        (index, r.state, r.requests.running, r.requests.waiting, r.pages.in_use, r.reason)
+        for index, r in enumerate(status.replicas)
+    ]
+    return [("replica", "state", "running", "waiting", "pages in use", ""), *rows]
+
+
+def _actors(status: Status) -> Table:
+    """A group has one row for each of its nodes."""
+    shown = {"replica": len(status.replicas) > 1, "node": status.nodes > 1}
+    shown["ranks"] = status.ranks > 1
+    header = ["actor", "replica", "node", "ranks", "state", "restarts"]
+    header.insert(len(header) if shown["ranks"] else 1, "pid")  # a list of them goes last
+    rows = []
+    for group in status.groups:
+        for node, (first, *others) in itertools.groupby(group, key=lambda actor: actor.node):
+            last = others[-1] if others else None
+            pids = [str(actor.pid) for actor in (first, *others) if actor.pid]
+            cells = {
+                "actor": f"{first.name}..{last.name.rpartition('-')[2]}" if last else first.name,
+                "replica": first.replica,
+                "node": node,
+                "ranks": f"{first.rank}..{last.rank}" if last else first.rank,
+                "state": first.state,
+                "restarts": first.restarts,
+                "pid": " ".join(pids[:PIDS_SHOWN] + ["..."] * (len(pids) > PIDS_SHOWN)) or None,
+            }
+            rows.append(cells)
+    header = [name for name in header if shown.get(name, True)]
+    return [header, *([row[name] for name in header] for row in rows)]
 
 
 def _tiers(tiers: TiersReport) -> list[tuple[str, str]]:

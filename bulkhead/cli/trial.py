@@ -42,6 +42,8 @@ class Plan:
     seed: int
     in_prefill: bool
     compare: bool
+    rank: int = 0
+    replica: int = 0
 
     @property
     def poison_token(self) -> int:
@@ -129,21 +131,25 @@ class Trial:
     async def _strike(self, status: Status) -> None:
         await self._due.wait()
         self._struck_at = time.perf_counter()
+        plan = self._plan
         try:
-            if self._fault in SIGNALS:
-                role, number = SIGNALS[self._fault]
-                if pid := status.of(role)[0].pid:
-                    os.kill(pid, number)
-            elif self._fault == "poison":
-                await self._poison()
-            else:
-                await self._remote.client.call("/faults", {"kind": self._fault})
+            if self._fault == "poison":
+                await self._poison(status)
+            elif self._fault not in SIGNALS:
+                await self._post(plan.replica)
+            elif pid := target_of(self._fault, status, plan.replica, plan.rank):
+                os.kill(pid, SIGNALS[self._fault][1])
         except (StartError, OSError) as error:
             self._problems.append(f"the fault could not be injected: {error}")
 
-    async def _poison(self) -> None:
+    async def _post(self, replica: int, **more: int) -> None:
+        fault = {"kind": self._fault, "rank": self._plan.rank, "replica": replica, **more}
+        await self._remote.client.call("/faults", fault)
+
+    async def _poison(self, status: Status) -> None:
         remote, name = self._remote, f"{self._name}-poison"
-        await remote.client.call("/faults", {"kind": "poison", "token_id": self._plan.poison_token})
+        for replica in set(range(len(status.replicas) or 1)) - status.lost:  # any may be sent it
+            await self._post(replica, token_id=self._plan.poison_token)
         request = self._plan.request(name, poisoned=True)
         error = (await remote.client.stream(request)).error or ""
         deaths = await self._settled(
@@ -185,12 +191,21 @@ class Trial:
             self._problems.append("the fault met no prefill; raise --streams or --input-len")
 
 
+def target_of(fault: str, status: Status, replica: int, rank: int) -> int | None:
+    """The id of the process to signal, unless that is on another node."""
+    for actor in status.of(SIGNALS[fault][0]):
+        if actor.replica in (None, replica) and actor.rank in (None, rank) and not actor.node:
+            return actor.pid
+    return None
+
+
 def loss_of(reply: Reply, undisturbed: Reply | None = None) -> str | None:
     """What is wrong with a stream from Bulkhead, if anything is."""
     if reply.loss is not None:
         return reply.loss
-    if len(reply.event_times) != reply.output_tokens:
-        return f"{len(reply.event_times)} events arrived for {reply.output_tokens} tokens"
+    if len(reply.event_times) + reply.accepted_tokens != reply.output_tokens:
+        drafted = f", {reply.accepted_tokens} of them drafted" if reply.accepted_tokens else ""
+        return f"{len(reply.event_times)} events arrived for {reply.output_tokens} tokens{drafted}"
     if undisturbed is not None and undisturbed.loss is not None:
         return f"the undisturbed run failed: {undisturbed.loss}"
     if undisturbed is not None and reply.text != undisturbed.text:

@@ -19,14 +19,12 @@ from bulkhead.messages.base import Role
 from bulkhead.messages.inboxes import ToGateway
 from bulkhead.messages.lifecycle import (
     Drained,
-    IncidentsChanged,
     Launch,
     MakeWay,
     Ready,
     ServerStatus,
     Shutdown,
 )
-from bulkhead.messages.tiers import HostLoad, StorageLoad
 
 LAST_FLUSH_S = 1.0
 """How long a shutdown waits for slow clients to take their error."""
@@ -71,11 +69,8 @@ async def run(mailbox: Mailbox[ToGateway], launch: Launch) -> None:
             for message in burst:
                 desk.overhear(message)
                 match message:
-                    case IncidentsChanged() | HostLoad() | StorageLoad():
-                        continue
                     case MakeWay():
                         door.close()
-                        continue
                     case ServerStatus():
                         informed.set()
                         if message.state == "draining" and ledger.status.state != "draining":

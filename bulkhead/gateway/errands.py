@@ -22,6 +22,7 @@ from bulkhead.messages.requests import Detokenize, Detokenized, Encode, Encoded,
 
 Question: TypeAlias = Encode | Detokenize
 Answer: TypeAlias = Encoded | EncodeRefused | Detokenized
+ToErrands: TypeAlias = Answer | PeerUp | PeerDown | Verdict | Shutdown
 
 
 def fingerprint(question: Question) -> str:
@@ -55,7 +56,7 @@ class Errands:
         self._open[ticket] = _Errand(name, replace(question, ticket=ticket), tell)
         self._unasked.add(ticket)
 
-    def receive(self, message: Answer | PeerUp | PeerDown | Verdict | Shutdown) -> None:
+    def receive(self, message: ToErrands) -> None:
         match message:
             case Encoded() | EncodeRefused() | Detokenized():
                 self._end(message.ticket, message)

@@ -87,10 +87,16 @@ class Rounds:
     accepted: int = 0
     """Drafted tokens that were given. A round also gives one of its own."""
 
+    @classmethod
+    def of(cls, requests: Iterable["Request"]) -> Self:
+        columns = zip(*(attrs.astuple(request.rounds) for request in requests), strict=True)
+        return cls(*map(sum, columns))
+
     def add(self, output: Output) -> None:
-        self.count += 1
-        self.drafted += output.drafted
-        self.accepted += len(output.tokens) - 1
+        if output.drafted and output.tokens:
+            self.count += 1
+            self.drafted += output.drafted
+            self.accepted += len(output.tokens) - 1
 
     @property
     def accept_length(self) -> float | None:
@@ -197,8 +203,7 @@ class Request:
             self.first_token_at = now if output.tokens else None
         if output.reasoning_tokens:
             self.reasoning_tokens = output.reasoning_tokens
-        if output.drafted and output.tokens:
-            self.rounds.add(output)
+        self.rounds.add(output)
         self.output.extend(output.tokens)
         self.answered |= bool(output.tokens)
         if output.finish is not None:

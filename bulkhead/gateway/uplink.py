@@ -1,28 +1,19 @@
 """The routes' way to the other actors."""
 
-import itertools
 from collections.abc import Sequence
 from functools import partial
 
 import trio
 
 from bulkhead.actors.mailbox import Mailbox
-from bulkhead.gateway.errands import Answer, Errands, Question, fingerprint
+from bulkhead.gateway.caches import Caches
+from bulkhead.gateway.errands import Answer, Errands, Question, ToErrands, fingerprint
 from bulkhead.gateway.errors import HttpError
-from bulkhead.gateway.ledger import COUNTER_BITS, Ledger, ToLedger
+from bulkhead.gateway.ledger import Ledger, ToLedger
 from bulkhead.gateway.orders import Failure
 from bulkhead.messages.base import Role
-from bulkhead.messages.faults import Inject, Interrupted, Verdict
+from bulkhead.messages.faults import Inject, Interrupted
 from bulkhead.messages.inboxes import ToGateway
-from bulkhead.messages.lifecycle import PeerDown, PeerUp, Shutdown
-from bulkhead.messages.requests import (
-    CacheFlushed,
-    Detokenized,
-    Encoded,
-    EncodeRefused,
-    FlushCache,
-)
-from bulkhead.messages.tiers import ClearStorage, StorageCleared
 
 
 class Uplink:
@@ -31,37 +22,14 @@ class Uplink:
         """Call `advance` after changing it."""
         self._mailbox = mailbox
         self._errands = Errands(mailbox.epoch)
-        self._tickets = itertools.count(mailbox.epoch << COUNTER_BITS)
-        self._flushes: dict[int, trio.MemorySendChannel[bool]] = {}
-        self._clears: dict[int, trio.MemorySendChannel[str | None]] = {}
-        self._storage_up = False
+        self.caches = Caches(mailbox, ledger.replicas)
 
-    def receive(
-        self, message: ToLedger | Detokenized | CacheFlushed | StorageCleared, now: float
-    ) -> None:
-        match message:
-            case CacheFlushed():
-                if waiter := self._flushes.pop(message.ticket, None):
-                    waiter.send_nowait(message.flushed)
-                return
-            case StorageCleared():
-                self._end_clear(message.ticket, message.error)
-                return
-            case Detokenized():
-                self._errands.receive(message)
-                return
-            case PeerUp(role=Role.SCHEDULER):  # what its predecessor was asked died with it
-                for ticket in self._flushes:
-                    self._mailbox.send(Role.SCHEDULER, FlushCache(ticket))
-            case PeerUp(role=Role.STORAGE):
-                self._storage_up = True
-            case PeerDown(role=Role.STORAGE):
-                self._storage_up = False
-                for ticket in list(self._clears):
-                    self._end_clear(ticket, "the storage actor ended before it had finished")
-            case Encoded() | EncodeRefused() | PeerUp() | PeerDown() | Verdict() | Shutdown():
-                self._errands.receive(message)
-        self.ledger.receive(message, now)
+    def receive(self, message: ToGateway, now: float) -> None:
+        if isinstance(message, ToErrands):
+            self._errands.receive(message)
+        if isinstance(message, ToLedger):
+            self.ledger.receive(message, now)
+        self.caches.overhear(message)
 
     def advance(self) -> None:
         """Sends all that is due. A suspect, errand or request, has the tokenizer to itself."""
@@ -100,32 +68,6 @@ class Uplink:
                 raise HttpError.of(outcome)
             answers[index] = outcome
         return [answers[index] for index in range(len(questions))]
-
-    async def flush_cache(self) -> bool:
-        """False if requests were in the way."""
-        ticket = next(self._tickets)
-        self._flushes[ticket], answer = trio.open_memory_channel[bool](1)
-        self._mailbox.send(Role.SCHEDULER, FlushCache(ticket))
-        try:
-            return await answer.receive()
-        finally:
-            self._flushes.pop(ticket, None)
-
-    async def clear_storage(self) -> str | None:
-        """Why some pages may be left, if so."""
-        if not self._storage_up:
-            return "the storage actor is not running"
-        ticket = next(self._tickets)
-        self._clears[ticket], answer = trio.open_memory_channel[str | None](1)
-        self._mailbox.send(Role.STORAGE, ClearStorage(ticket))
-        try:
-            return await answer.receive()
-        finally:
-            self._clears.pop(ticket, None)
-
-    def _end_clear(self, ticket: int, error: str | None) -> None:
-        if waiter := self._clears.pop(ticket, None):
-            waiter.send_nowait(error)
 
     def inject(self, fault: Inject) -> None:
         self._mailbox.send(Role.SUPERVISOR, fault)

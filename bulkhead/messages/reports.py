@@ -2,7 +2,7 @@
 
 import msgspec
 
-from bulkhead.messages.lifecycle import ActorStatus, ServerState
+from bulkhead.messages.lifecycle import ActorStatus, ReplicaStatus, ServerState
 
 
 class Requests(msgspec.Struct, frozen=True):
@@ -18,7 +18,7 @@ class Pages(msgspec.Struct, frozen=True):
 
 
 class HostTier(msgspec.Struct, frozen=True):
-    """Both are 0 while there is no cache controller."""
+    """Of the replicas that have a cache controller."""
 
     total_pages: int
     used_pages: int
@@ -30,15 +30,34 @@ class StorageTier(msgspec.Struct, frozen=True):
     fetched_pages: int
     stored_pages: int
     failures: dict[str, int]
+    page_bytes: int = 0
+    """Less than in the host tier where ranks hold the same bytes."""
 
 
 class TiersReport(msgspec.Struct, frozen=True):
     page_bytes: int
+    """Of all ranks."""
     prompt_tokens: int
     cached_tokens: dict[str, int]
     """The parts of those, by tier."""
     host: HostTier
     storage: StorageTier | None
+
+
+class ReplicaReport(ReplicaStatus, frozen=True, kw_only=True):
+    requests: Requests
+    pages: Pages
+    speculating: bool = False
+
+
+class SpeculationReport(msgspec.Struct, frozen=True):
+    algorithm: str
+    block: int
+    active: bool
+    """False while every replica has backed off, or has had it switched off."""
+    rounds: int
+    accept_length: float | None
+    """Tokens per round, since the gateway's start."""
 
 
 class StatusReport(msgspec.Struct, frozen=True):
@@ -51,3 +70,8 @@ class StatusReport(msgspec.Struct, frozen=True):
     fault_injection: bool
     control: str
     tiers: TiersReport | None = None
+    replicas: list[ReplicaReport] = []
+    ranks: int = 1
+    """Of each replica. `standbys` is for each replica too, and counts groups of this many."""
+    nodes: int = 1
+    speculation: SpeculationReport | None = None

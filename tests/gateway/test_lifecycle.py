@@ -180,6 +180,13 @@ async def test_status_joins_the_supervisors_news_with_the_schedulers():
         "standbys": 1,
         "fault_injection": False,
         "tiers": None,
+        "replicas": [
+            {"state": "ready", "reason": "", "speculating": False}
+            | {"requests": {"running": 2, "waiting": 3}, "pages": status["pages"]}
+        ],
+        "ranks": 1,
+        "nodes": 1,
+        "speculation": None,
     }
 
 

@@ -152,6 +152,7 @@ async def test_the_tiers_actors_die_unnoticed_by_requests_and_their_counters_liv
         "fetched_pages": 4,
         "stored_pages": 10,
         "failures": {"full": 4, "timeout": 2},
+        "page_bytes": tiers["page_bytes"],
     }
 
 

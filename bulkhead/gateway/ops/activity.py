@@ -1,7 +1,7 @@
 """The last minutes, second by second, so that a status page opened after a fault still shows it."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from typing import Self
 
 import attrs
@@ -30,6 +30,7 @@ class Sample(msgspec.Struct, frozen=True):
     pool_in_use: float
     pool_cached: float
     cache_hit_rate: float | None
+    accept_length: float | None
 
 
 @attrs.frozen
@@ -50,6 +51,9 @@ class _Totals:
     cache_hits: _Ratio
     first_token_ms: _Ratio
     gap_ms: _Ratio
+    accept_length: _Ratio
+    accept_rate: _Ratio
+    replica_tokens: Counter[int | None]
 
     @classmethod
     def of(cls, meters: Meters) -> Self:
@@ -58,6 +62,9 @@ class _Totals:
             _Ratio(meters.cached_tokens.total(), meters.prompt_tokens),
             _Ratio(1000 * meters.first_token.sum, sum(meters.first_token.counts)),
             _Ratio(1000 * meters.between_tokens.sum, sum(meters.between_tokens.counts)),
+            _Ratio(meters.rounds.accepted + meters.rounds.count, meters.rounds.count),
+            _Ratio(meters.rounds.accepted, meters.rounds.drafted),
+            meters.replica_tokens.copy(),
         )
 
 
@@ -80,6 +87,18 @@ class Activity:
     def cache_hit_rate(self) -> float | None:
         return _Totals.of(self._meters).cache_hits.since(self._recent[0].cache_hits)
 
+    @property
+    def accept_length(self) -> float | None:
+        return _Totals.of(self._meters).accept_length.since(self._recent[0].accept_length)
+
+    @property
+    def accept_rate(self) -> float | None:
+        return _Totals.of(self._meters).accept_rate.since(self._recent[0].accept_rate)
+
+    def throughput_of(self, replica: int) -> float:
+        tokens = self._meters.replica_tokens - self._recent[0].replica_tokens
+        return self.throughput * tokens[replica] / (tokens.total() or 1)
+
     async def record(self) -> None:
         while True:
             await trio.sleep(SAMPLE_S)
@@ -99,6 +118,7 @@ class Activity:
                 pool_in_use=load.used_pages / (load.total_pages or 1),
                 pool_cached=load.cached_pages / (load.total_pages or 1),
                 cache_hit_rate=self.cache_hit_rate,
+                accept_length=now.accept_length.since(then.accept_length),
             )
         )
         self._recent.append(now)

@@ -12,7 +12,6 @@ from bulkhead.gateway.exchange import Exchange
 from bulkhead.gateway.protocols.settings import Name, check_token_ids
 from bulkhead.gateway.route import TEXT, Access, Route
 from bulkhead.gateway.uplink import Uplink
-from bulkhead.messages.base import Role
 from bulkhead.messages.config import Config
 from bulkhead.messages.faults import Inject, InjectedKind
 
@@ -23,6 +22,7 @@ class FaultBody(msgspec.Struct):
     kind: InjectedKind
     rank: int = 0
     token_id: int | None = None
+    replica: int = 0
 
 
 class AbortBody(msgspec.Struct):
@@ -58,7 +58,7 @@ class Controls:
 
     async def _flush_by(self, deadline: float) -> bool:
         while not self._uplink.ledger.outage:
-            if await self._uplink.flush_cache():
+            if await self._uplink.caches.flush():
                 return True
             if trio.current_time() >= deadline:
                 break
@@ -68,7 +68,7 @@ class Controls:
     async def _clear_storage(self, exchange: Exchange) -> None:
         if self._config.tiers is None or self._config.tiers.storage is None:
             raise HttpError(400, "there is no storage tier; start with --hicache-storage-backend")
-        if (error := await exchange.unless_abandoned(self._uplink.clear_storage)) is not None:
+        if error := await exchange.unless_abandoned(self._uplink.caches.clear_storage):
             raise HttpError(503, f"storage was not cleared: {error}")
         exchange.respond_as(TEXT, b"Storage cleared.\n")
 
@@ -83,13 +83,15 @@ class Controls:
         if not self._config.gateway.fault_injection:
             raise HttpError(403, "fault injection is off; start with --enable-fault-injection")
         fault = bodies.convert(bodies.parse(exchange.body), FaultBody, unsupported={})
-        actors = self._uplink.ledger.status.actors
-        ranks = {0} | {actor.rank or 0 for actor in actors if actor.role is Role.EXECUTOR}
-        if fault.rank not in ranks:
-            raise HttpError.invalid("rank", f"must be one of {sorted(ranks)}")
+        parallelism = self._config.parallelism
+        for field, count in (("rank", parallelism.ranks), ("replica", parallelism.replicas)):
+            if not 0 <= getattr(fault, field) < count:
+                raise HttpError.invalid(field, f"must be from 0 to {count - 1}")
+        if self._uplink.ledger.replicas.each[fault.replica].lost:
+            raise HttpError.invalid("replica", f"{fault.replica} is lost")
         if (fault.kind == "poison") != (fault.token_id is not None):
             raise HttpError.invalid("token_id", "is required for kind `poison`, and only for that")
         if fault.token_id is not None:
             check_token_ids([fault.token_id], self._config.model, "token_id")
-        self._uplink.inject(Inject(fault.kind, fault.rank, fault.token_id))
+        self._uplink.inject(Inject(fault.kind, fault.rank, fault.token_id, fault.replica))
         exchange.respond(fault)

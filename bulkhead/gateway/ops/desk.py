@@ -23,16 +23,16 @@ from bulkhead.messages.requests import Decoded, Load
 class Desk:
     def __init__(self, launch: Launch, uplink: Uplink) -> None:
         config, ledger = launch.config, uplink.ledger
-        self.journal = Journal(config.gateway.log_requests)
+        self.journal = Journal(config.gateway.log_requests, config.parallelism.replicas)
         self._ledger = ledger
         self._probes = Probes(uplink)
         self._meters = ledger.observer = meters = Meters(unmetered=self._probes.name)
         self._activity = activity = Activity(ledger, meters)
         self._incidents = incidents = Incidents()
-        self._tiers = tiers = Tiers()
+        self._tiers = tiers = Tiers(config)
         self.routes = [
             *Tokens(config, uplink).routes(),
-            *Info(config, ledger, activity).routes(),
+            *Info(config, ledger, meters, activity).routes(),
             *self._probes.routes(),
             *Reports(launch, ledger, meters, activity, incidents, tiers).routes(),
             *Metrics(config, ledger, meters, activity, incidents, tiers, self.journal).routes(),

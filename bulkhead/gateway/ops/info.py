@@ -10,6 +10,7 @@ from bulkhead.gateway.errors import HttpError
 from bulkhead.gateway.exchange import Exchange
 from bulkhead.gateway.ledger import Ledger
 from bulkhead.gateway.ops.activity import Activity
+from bulkhead.gateway.ops.meters import Meters
 from bulkhead.gateway.route import Route
 from bulkhead.messages.config import GB, Config, TiersConfig
 
@@ -46,9 +47,10 @@ class MemoryUsage(msgspec.Struct):
     token_capacity: int
 
 
-class ReplicaState(msgspec.Struct):
+class ReplicaState(msgspec.Struct, omit_defaults=True):
     last_gen_throughput: float
     memory_usage: MemoryUsage
+    avg_spec_accept_length: float | None = None
 
 
 class ServerInfo(msgspec.Struct, kw_only=True):
@@ -65,6 +67,7 @@ class ServerInfo(msgspec.Struct, kw_only=True):
 class Info:
     _config: Config
     _ledger: Ledger
+    _meters: Meters
     _activity: Activity
     _started: int = attrs.field(factory=lambda: int(time.time()))
 
@@ -120,16 +123,25 @@ class Info:
             max_total_num_tokens=status.pool_tokens,
             max_req_input_len=self._ledger.capacity_tokens - 1,
             internal_states=[
-                ReplicaState(self._activity.throughput, MemoryUsage(status.pool_tokens))
+                ReplicaState(
+                    self._activity.throughput_of(replica),
+                    MemoryUsage(status.pool_tokens),
+                    self._meters.replica_rounds[replica].accept_length,
+                )
+                for replica in range(self._config.parallelism.replicas)
             ],
         )
         exchange.respond(_flags(self._config) | msgspec.structs.asdict(info))
 
 
+def algorithm_of(config: Config) -> str | None:
+    return config.speculation and ("DFLASH" if config.draft else "NGRAM")
+
+
 def _flags(config: Config) -> dict[str, object]:
     """Named one by one, so that nothing is published by being added to the configuration."""
     gateway, limits, executor = config.gateway, config.limits, config.executor
-    scheduler, supervisor = config.scheduler, config.supervisor
+    scheduler, supervisor, parallelism = config.scheduler, config.supervisor, config.parallelism
     return {
         "model_path": gateway.model_path,
         "tokenizer_path": gateway.tokenizer_path,
@@ -147,9 +159,16 @@ def _flags(config: Config) -> dict[str, object]:
         "enable_metrics": True,
         "device": executor.device,
         "base_gpu_id": executor.gpu_id,
-        "tp_size": 1,
-        "pp_size": 1,
-        "dp_size": 1,
+        "tp_size": parallelism.tp_size,
+        "pp_size": parallelism.stages,
+        "pp_layer_partition": parallelism.stage_layers or None,
+        "dp_size": parallelism.replicas,
+        "gpu_id_step": parallelism.gpu_step,
+        "nnodes": parallelism.nodes,
+        "dist_timeout": supervisor.node_timeout_s,
+        "speculative_algorithm": algorithm_of(config),
+        "speculative_draft_model_path": config.draft and config.draft.model.folder,
+        "speculative_num_draft_tokens": config.speculation and limits.block,
         "mem_fraction_static": executor.memory_fraction,
         "max_total_tokens": executor.max_total_tokens,
         "attention_backend": executor.attention_backend,

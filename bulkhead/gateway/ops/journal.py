@@ -14,7 +14,7 @@ import trio
 
 from bulkhead.gateway.errors import HttpError
 from bulkhead.gateway.exchange import Exchange
-from bulkhead.gateway.orders import Order, cached_by_tier
+from bulkhead.gateway.orders import Order, Rounds, cached_by_tier
 from bulkhead.messages.faults import Incident
 
 MAX_UNWRITTEN = 10_000
@@ -34,6 +34,7 @@ class _Entry:
 @attrs.define
 class Journal:
     _enabled: bool
+    _replicas: int = 1
     dropped_lines: int = 0
     _open: dict[Exchange, _Entry] = attrs.field(factory=dict)
     _unwritten: list[str] = attrs.field(factory=list)
@@ -51,7 +52,7 @@ class Journal:
         finally:
             del self._open[exchange]
             if self._enabled:
-                self._add(_line(exchange, entry))
+                self._add(_line(exchange, entry, self._replicas))
 
     def note_order(self, exchange: Exchange, order: Order) -> None:
         self._open[exchange].order = order
@@ -92,7 +93,7 @@ def _write(lines: list[str]) -> None:
         print(line, end="", flush=True)
 
 
-def _line(exchange: Exchange, entry: _Entry) -> dict[str, object]:
+def _line(exchange: Exchange, entry: _Entry, replicas: int) -> dict[str, object]:
     status = exchange.status or entry.refusal
     line: dict[str, object] = {
         "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
@@ -106,6 +107,10 @@ def _line(exchange: Exchange, entry: _Entry) -> dict[str, object]:
     }
     if entry.order is None or not (requests := entry.order.requests):
         return line
+    if replicas > 1:
+        line["replicas"] = sorted({r.replica for r in requests if r.replica is not None})
+    if (rounds := Rounds.of(requests)).count:
+        line["spec_accept_length"] = rounds.accept_length
     prompts = [request for request in requests if request.sampling.choice == 0]
     firsts = [r.first_token_at for r in requests if r.first_token_at is not None]
     return line | {

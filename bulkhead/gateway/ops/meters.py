@@ -5,11 +5,11 @@ instruments take a lock for each update, and would cost as much as writing the t
 """
 
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, defaultdict
 
 import attrs
 
-from bulkhead.gateway.orders import Request, cached_by_tier
+from bulkhead.gateway.orders import Request, Rounds, cached_by_tier
 from bulkhead.messages.requests import Load, Output, RequestId
 
 # fmt: off
@@ -47,12 +47,15 @@ class Meters:
     prompt_tokens: int = 0
     cached_tokens: Counter[str] = attrs.field(factory=lambda: Counter(cached_by_tier([])))
     """By tier."""
-    output_tokens: int = 0
     outcomes: Counter[str] = attrs.field(factory=Counter)
     preemptions: int = 0
     evicted_pages: int = 0
     loaded_pages: int = 0
     load_s: float = 0.0
+    rounds: Rounds = attrs.field(factory=Rounds)
+    replica_rounds: defaultdict[int | None, Rounds] = attrs.field(
+        factory=lambda: defaultdict(Rounds)
+    )
     first_token: Histogram = attrs.field(factory=Histogram)
     between_tokens: Histogram = attrs.field(factory=lambda: Histogram(GAP_BOUNDS_S))
     end_to_end: Histogram = attrs.field(factory=Histogram)
@@ -61,15 +64,24 @@ class Meters:
     """Since its reader last cleared it."""
     unmetered: str = ""
     """The name of the health probe, which is no traffic."""
+    replica_tokens: Counter[int | None] = attrs.field(factory=Counter)
+    """Output tokens, by the replica that gave them."""
     _last_output_at: dict[RequestId, float] = attrs.field(factory=dict)
+
+    @property
+    def output_tokens(self) -> int:
+        return self.replica_tokens.total()
 
     def produced(self, request: Request, output: Output, now: float) -> None:
         count = len(output.tokens)
+        if output.drafted:
+            self.rounds.add(output)
+            self.replica_rounds[request.replica].add(output)
         if (last := self._last_output_at.get(request.id)) is None:
             self._begin(request, count, now)
         elif count:
             self._last_output_at[request.id] = now
-            self.output_tokens += count
+            self.replica_tokens[request.replica] += count
             self.between_tokens.add((gap_s := now - last) / count, count)
             if gap_s > self.longest_gap_s:
                 self.longest_gap_s = gap_s
@@ -80,7 +92,7 @@ class Meters:
         self._last_output_at[request.id] = now
         self.prompt_tokens += request.prompt_tokens
         self.cached_tokens.update(cached_by_tier([request]))
-        self.output_tokens += count
+        self.replica_tokens[request.replica] += count
         self.queued.add(request.queued_s)
         if count:
             self.first_token.add(now - request.arrived_at)

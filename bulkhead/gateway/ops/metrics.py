@@ -1,10 +1,11 @@
 """`/metrics`: SGLang's names where they mean the same here, and Bulkhead's own for faults.
 
 Every label comes from the configuration or from a closed set, and none from a client.
+With several replicas, the gauges of each one's own state are labelled `dp_rank`.
 """
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import get_args
 
 import attrs
@@ -28,7 +29,6 @@ from bulkhead.gateway.route import Access, Route
 from bulkhead.messages.base import Role
 from bulkhead.messages.config import Config, Rung
 from bulkhead.messages.faults import FaultKind
-from bulkhead.messages.layout import PageLayout
 from bulkhead.messages.lifecycle import ServerState
 from bulkhead.messages.tiers import FailureCause
 
@@ -66,7 +66,10 @@ class Metrics:
         exchange.respond_as(MEDIA, generate_latest(self))
 
     def collect(self) -> Iterator[Metric]:
+        yield from self._loads()
         yield from self._traffic()
+        if self._config.speculation is not None:
+            yield from self._speculation()
         if (tiers := self._config.tiers) is not None:
             yield from self._host_tier()
             if tiers.storage is not None:
@@ -74,18 +77,47 @@ class Metrics:
         yield from self._health()
 
     # fmt: off
+    def _loads(self) -> Iterator[Metric]:
+        ledger, page = self._ledger, self._config.limits.page_size
+        loads = [replica.load for replica in ledger.replicas.each]
+        waiting = [load.waiting for load in loads]
+        waiting[0] += ledger.unsubmitted  # they have no replica yet, and the sum must be right
+        for name, about, values in [
+            ("num_running_reqs", "Requests in the batch.", [load.running for load in loads]),
+            ("num_queue_reqs", "Requests that wait.", waiting),
+            ("num_used_tokens", "KV tokens that requests hold.",
+             [load.used_pages * page for load in loads]),
+            ("token_usage", "The share of the KV pool that requests hold.",
+             [load.used_pages / (load.total_pages or 1) for load in loads]),
+            ("swa_token_usage", "The same of the sliding-window pool.",
+             [load.window_usage for load in loads]),
+            ("max_total_num_tokens", "The size of the KV pool.",
+             [ledger.status.pool_tokens] * len(loads)),
+        ]:
+            yield self._by_replica(f"sglang:{name}", about, values)
+
+    def _speculation(self) -> Iterator[Metric]:
+        activity, rounds = self._activity, self._meters.rounds
+        for name, about, value in [
+            ("spec_accept_length", "Tokens per round of drafts", activity.accept_length),
+            ("spec_accept_rate", "The accepted share of drafted tokens", activity.accept_rate),
+        ]:
+            yield self._family(GaugeMetricFamily, f"sglang:{name}",
+                               f"{about}, over the last {RECENT_SAMPLES} s.", {(): value or 0})
+        for name, about, value in [
+            ("spec_rounds", "Drafts checked: one for each request in a step.", rounds.count),
+            ("spec_drafted_tokens", "The tokens of those drafts.", rounds.drafted),
+            ("spec_accepted_tokens", "Those of them that were right.", rounds.accepted),
+        ]:
+            yield self._family(CounterMetricFamily, f"bulkhead:{name}", about, {(): value})
+        yield self._by_replica("bulkhead:speculating", "0 while drafts are given up as a loss.",
+                               [replica.load.speculating for replica in self._ledger.replicas.each])
+
     def _traffic(self) -> Iterator[Metric]:
-        load, meters, activity = self._ledger.replicas.load, self._meters, self._activity
+        meters, activity = self._meters, self._activity
         page, ended = self._config.limits.page_size, meters.outcomes
         recently = f"over the last {RECENT_SAMPLES} s"
         for name, about, value in [
-            ("num_running_reqs", "Requests in the batch.", load.running),
-            ("num_queue_reqs", "Requests that wait.", activity.waiting),
-            ("num_used_tokens", "KV tokens that requests hold.", load.used_pages * page),
-            ("token_usage", "The share of the KV pool that requests hold.",
-             load.used_pages / (load.total_pages or 1)),
-            ("swa_token_usage", "The same of the sliding-window pool.", load.window_usage),
-            ("max_total_num_tokens", "The size of the KV pool.", self._ledger.status.pool_tokens),
             ("gen_throughput", f"Output tokens per second, {recently}.", activity.throughput),
             ("cache_hit_rate", f"The cached share of prompt tokens, {recently}.",
              activity.cache_hit_rate or 0),
@@ -116,16 +148,16 @@ class Metrics:
 
     def _host_tier(self) -> Iterator[Metric]:
         tiers, meters, page = self._tiers, self._meters, self._config.limits.page_size
-        for name, about, pages in [
-            ("hicache_host_used_tokens", "KV tokens in the host tier.", tiers.host.used_pages),
-            ("hicache_host_total_tokens", "The size of the host tier.", tiers.host.total_pages),
-        ]:
-            yield self._family(GaugeMetricFamily, f"sglang:{name}", about, {(): pages * page})
+        hosts = list(map(tiers.host, range(self._config.parallelism.replicas)))
+        yield self._by_replica("sglang:hicache_host_used_tokens", "KV tokens in the host tier.",
+                               [host.used_pages * page for host in hosts])
+        yield self._by_replica("sglang:hicache_host_total_tokens", "The size of the host tier.",
+                               [host.total_pages * page for host in hosts])
         for name, about, value in [
             ("sglang:load_back_tokens", "Tokens copied from the host tier to the device.",
              meters.loaded_pages * page),
             ("bulkhead:load_back_bytes", "The size of those copies.",
-             meters.loaded_pages * PageLayout.of(self._config).page_bytes),
+             meters.loaded_pages * tiers.page_bytes),
             ("bulkhead:load_back_seconds", "How long those copies took.", meters.load_s),
             ("bulkhead:host_offloaded_tokens", "Tokens copied from the device to the host tier.",
              tiers.offloaded_pages * page),
@@ -145,9 +177,10 @@ class Metrics:
             ("backuped_tokens", "Tokens written to storage.", tiers.stored_pages),
         ]:
             yield self._family(CounterMetricFamily, f"sglang:{name}", about, {(): pages * page})
-        yield self._family(GaugeMetricFamily, "bulkhead:storage_available",
-                           "0 while the backend is left alone after a failure, or has no actor.",
-                           {(): tiers.storage.available})
+        yield self._by_replica(
+            "bulkhead:storage_available",
+            "0 while the backend is left alone after a failure, or has no actor.",
+            map(tiers.storage_available, range(self._config.parallelism.replicas)))
         failures = dict.fromkeys(get_args(FailureCause), 0) | tiers.failures
         yield self._family(CounterMetricFamily, "bulkhead:storage_failures",
                            "Reads and writes that failed. None of them fails a request.",
@@ -173,7 +206,8 @@ class Metrics:
              {key: incidents.faults[key] for key in itertools.product(roles, FaultKind)},
              ["actor", "kind"]),
             ("restarts", "Processes replaced, after a fault or by the operator.",
-             {(a.role,): a.restarts for a in status.actors if a.role in roles}, ["actor"]),
+             {(a.role, *self._dp_rank(a.replica)): a.restarts
+              for a in status.actors if a.role in roles}, ["actor", *self._dp_label]),
             ("quarantines", "Requests convicted of faulting the server.",
              {(): incidents.convictions}, []),
             ("recomputed_tokens", "KV tokens that failed their check after a fault.",
@@ -187,9 +221,23 @@ class Metrics:
             yield self._family(GaugeMetricFamily, f"bulkhead:{name}", about, series, labels)
         for name, about, series, labels in counters:
             yield self._family(CounterMetricFamily, f"bulkhead:{name}", about, series, labels)
+        if len(replicas := self._ledger.replicas.each) > 1:
+            yield self._by_replica("bulkhead:replica_lost", "1 for a replica that gets no work.",
+                                   [replica.lost for replica in replicas])
         yield self._histogram("bulkhead:stall_seconds", "How long each fault paused the streams.",
                               incidents.stalls)
     # fmt: on
+
+    @property
+    def _dp_label(self) -> list[str]:
+        return ["dp_rank"] if self._config.parallelism.replicas > 1 else []
+
+    def _dp_rank(self, replica: int | None) -> tuple[str, ...]:
+        return ("" if replica is None else str(replica),) if self._dp_label else ()
+
+    def _by_replica(self, name: str, about: str, values: Iterable[float]) -> Metric:
+        series = {self._dp_rank(replica): value for replica, value in enumerate(values)}
+        return self._family(GaugeMetricFamily, name, about, series, self._dp_label)
 
     def _family(
         self,

@@ -9,20 +9,24 @@ from bulkhead.gateway.exchange import Exchange
 from bulkhead.gateway.ledger import Ledger
 from bulkhead.gateway.ops.activity import Activity, Sample
 from bulkhead.gateway.ops.incidents import Incidents
+from bulkhead.gateway.ops.info import algorithm_of
 from bulkhead.gateway.ops.meters import Meters
 from bulkhead.gateway.ops.tiers import Tiers
+from bulkhead.gateway.replicas import Replica
 from bulkhead.gateway.route import Route
 from bulkhead.messages.faults import Incident
-from bulkhead.messages.layout import PageLayout
 from bulkhead.messages.lifecycle import Launch
 from bulkhead.messages.reports import (
     HostTier,
     Pages,
+    ReplicaReport,
     Requests,
+    SpeculationReport,
     StatusReport,
     StorageTier,
     TiersReport,
 )
+from bulkhead.messages.requests import Load
 
 
 class ActivityReport(msgspec.Struct):
@@ -54,38 +58,52 @@ class Reports:
     # fmt: on
 
     async def _status(self, exchange: Exchange) -> None:
-        config, status, load = self._launch.config, self._ledger.status, self._ledger.replicas.load
+        config, status, replicas = self._launch.config, self._ledger.status, self._ledger.replicas
+        load = replicas.load
         report = StatusReport(
             state=status.state,
             actors=status.actors,
             requests=Requests(load.running, self._activity.waiting),
-            pages=Pages(load.total_pages, load.free_pages, load.cached_pages, load.used_pages),
+            pages=_pages(load),
             degraded=list(status.degraded),
             standbys=config.supervisor.standbys,
             fault_injection=config.gateway.fault_injection,
             control=self._launch.directory,
             tiers=self._tiers_report(),
+            replicas=list(map(_replica_report, replicas.each)),
+            ranks=config.parallelism.ranks,
+            nodes=config.parallelism.nodes,
+            speculation=self._speculation_report(),
         )
         exchange.respond(report)
+
+    def _speculation_report(self) -> SpeculationReport | None:
+        config, rounds = self._launch.config, self._meters.rounds
+        if (algorithm := algorithm_of(config)) is None:
+            return None
+        block, active = config.limits.block, self._ledger.replicas.load.speculating
+        return SpeculationReport(algorithm, block, active, rounds.count, rounds.accept_length)
 
     def _tiers_report(self) -> TiersReport | None:
         config, tiers = self._launch.config, self._tiers
         if config.tiers is None:
             return None
-        storage = None
+        replicas = [replica.index for replica in self._ledger.replicas.serving]
+        hosts, storage = list(map(tiers.host, replicas)), None
         if config.tiers.storage is not None:
             storage = StorageTier(
                 backend=config.tiers.storage.backend,
-                available=tiers.storage.available,
+                available=bool(replicas) and all(map(tiers.storage_available, replicas)),
                 fetched_pages=tiers.fetched_pages,
                 stored_pages=tiers.stored_pages,
                 failures=dict(tiers.failures),
+                page_bytes=tiers.stored_page_bytes,
             )
         return TiersReport(
-            page_bytes=PageLayout.of(config).page_bytes,
+            page_bytes=tiers.page_bytes,
             prompt_tokens=self._meters.prompt_tokens,
             cached_tokens=dict(self._meters.cached_tokens),
-            host=HostTier(tiers.host.total_pages, tiers.host.used_pages),
+            host=HostTier(sum(h.total_pages for h in hosts), sum(h.used_pages for h in hosts)),
             storage=storage,
         )
 
@@ -97,3 +115,18 @@ class Reports:
         samples = [sample for sample in self._activity.samples if sample.time > since]
         model = self._launch.config.gateway.model_name
         exchange.respond(ActivityReport(model, time.time(), samples, self._incidents.version))
+
+
+def _replica_report(replica: Replica) -> ReplicaReport:
+    status, load = replica.status, replica.load
+    return ReplicaReport(
+        state=status.state,
+        reason=status.reason,
+        requests=Requests(load.running, load.waiting),
+        pages=_pages(load),
+        speculating=load.speculating,
+    )
+
+
+def _pages(load: Load) -> Pages:
+    return Pages(load.total_pages, load.free_pages, load.cached_pages, load.used_pages)

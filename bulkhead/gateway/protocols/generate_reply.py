@@ -147,12 +147,6 @@ def _meta(request: Request, scores: _Scorecard | None, *, with_prompt: bool) -> 
     }
     if request.finish is not None:
         meta |= timings([request])
-        if (rounds := request.rounds).count:
-            meta |= {
-                "spec_accept_length": rounds.accept_length,
-                "spec_accept_rate": rounds.accept_rate,
-                "spec_verify_ct": rounds.count,
-            }
     if scores is not None:
         lists = {**scores.prompt, **scores.output} if with_prompt else scores.output
         meta |= {key: items.raw() for key, items in lists.items()}

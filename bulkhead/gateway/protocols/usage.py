@@ -6,7 +6,7 @@ from typing import Self
 import attrs
 
 from bulkhead.gateway.bodies import Fields
-from bulkhead.gateway.orders import Request, cached_by_tier
+from bulkhead.gateway.orders import Request, Rounds, cached_by_tier
 
 
 @attrs.frozen
@@ -42,13 +42,11 @@ class Usage:
 
 def predictions(requests: Sequence[Request]) -> Fields:
     """OpenAI's counts of drafted tokens, if there were any."""
-    drafted = sum(request.rounds.drafted for request in requests)
-    accepted = sum(request.rounds.accepted for request in requests)
-    if not drafted:
+    if not (rounds := Rounds.of(requests)).count:
         return {}
     return {
-        "accepted_prediction_tokens": accepted,
-        "rejected_prediction_tokens": drafted - accepted,
+        "accepted_prediction_tokens": rounds.accepted,
+        "rejected_prediction_tokens": rounds.drafted - rounds.accepted,
     }
 
 
@@ -61,4 +59,15 @@ def timings(requests: Sequence[Request]) -> Fields:
         "first_token_latency": min(firsts, default=None),
         "e2e_latency": max(r.ended_at - arrived for r in requests if r.ended_at is not None),
         "num_retractions": sum(request.preemptions for request in requests),
+        **_acceptance(Rounds.of(requests)),
+    }
+
+
+def _acceptance(rounds: Rounds) -> Fields:
+    if not rounds.count:
+        return {}
+    return {
+        "spec_accept_length": rounds.accept_length,
+        "spec_accept_rate": rounds.accept_rate,
+        "spec_verify_ct": rounds.count,
     }

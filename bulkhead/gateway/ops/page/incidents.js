@@ -4,21 +4,31 @@ import { byId, counted, duration, html } from "./dom.js";
 
 const NAMES_SHOWN = 8;
 
-export function showIncidents(incidents) {
+export function showIncidents(incidents, status) {
   const list = byId("incidents");
   const open = new Set([...list.querySelectorAll("details[open]")].map((node) => node.dataset.id));
-  list.replaceChildren(...incidents.toReversed().map((each) => entry(each, open.has(each.id))));
+  const entries = incidents.map((each) => entry(each, place(each, status), open.has(each.id)));
+  list.replaceChildren(...entries.toReversed());
   byId("no-incidents").hidden = incidents.length > 0;
   byId("incident-count").textContent = incidents.length || "";
 }
 
-function entry(incident, open) {
+function place({ replica, rank, node }, { replicas, ranks, nodes }) {
+  const parts = [
+    replicas.length > 1 && replica !== null && `replica ${replica}`,
+    ranks > 1 && rank !== null && `rank ${rank}`,
+    nodes > 1 && `node ${node}`,
+  ].filter(Boolean);
+  return parts.length ? ` (${parts.join(", ")})` : "";
+}
+
+function entry(incident, place, open) {
   const { actor, kind, action, requests } = incident;
   const headline = html(
     "span",
     "row",
     html("time", "faint", when(new Date(incident.time))),
-    html("strong", "", `${actor}: ${kind.replaceAll("_", " ")}`),
+    html("strong", "", `${actor}${place}: ${kind.replaceAll("_", " ")}`),
     stall(incident),
   );
   const affected = counted(requests.length, "request");

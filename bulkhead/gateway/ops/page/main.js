@@ -1,5 +1,6 @@
 // Polls the server once a second, and shows what it says.
 
+import { showActors } from "./actors.js";
 import { Refusal, forgetKey, get, hasKey, keepKey } from "./api.js";
 import { Chart } from "./chart.js";
 import { amount, byId, counted, duration, html, percent } from "./dom.js";
@@ -62,7 +63,7 @@ async function refresh() {
   if (activity.incidents_version !== incidentsVersion) {
     incidents = await get("incidents");
     incidentsVersion = activity.incidents_version;
-    showIncidents(incidents);
+    showIncidents(incidents, status);
   }
   const { now } = activity;
   samples = [...samples, ...activity.samples].filter((s) => s.time > now - SPANS_S.at(-1));
@@ -72,7 +73,8 @@ async function refresh() {
   main.hidden = false;
   byId("model").textContent = activity.model;
   byId("openapi").hidden = hasKey(); // a link cannot carry the key
-  byId("actors").replaceChildren(...status.actors.map(actorCard));
+  showActors(status);
+  showSpeculation(status, samples);
   for (const chart of charts) chart.show({ samples, marks, now, span });
   showTiers(status.tiers);
   const off = status.degraded.join(", ");
@@ -80,16 +82,22 @@ async function refresh() {
   showState(status.state, notice);
 }
 
-function actorCard({ name, state, pid, restarts }) {
-  const history = restarts ? counted(restarts, "restart") : pid && `pid ${pid}`;
-  const card = html(
-    "li",
-    `card ${TONES[state]}`,
-    html("strong", "dot", name),
-    html("p", "faint", [state, history].filter(Boolean).join(" · ")),
+function showSpeculation({ speculation, degraded }, samples) {
+  byId("speculation").hidden = !speculation;
+  if (!speculation) return;
+  const { algorithm, block, active, rounds, accept_length: overall } = speculation;
+  const idle = degraded.includes("speculation") ? "switched off" : "backed off";
+  const latest = samples.findLast((s) => s.accept_length !== null)?.accept_length;
+  const facts = [
+    `${algorithm}, blocks of ${block}`,
+    overall && `acceptance length ${overall.toFixed(2)} over ${counted(rounds, "round")}`,
+    latest && `lately ${latest.toFixed(2)}`,
+  ];
+  byId("speculation").replaceChildren(
+    html("strong", "", "Speculation"),
+    html("span", `badge ${active ? "good" : "wary"}`, active ? "drafting" : idle),
+    html("span", "faint", facts.filter(Boolean).join(" · ")),
   );
-  card.title = pid ? `pid ${pid}` : "";
-  return card;
 }
 
 function showState(state, notice) {

@@ -26,10 +26,10 @@ function hostCard({ page_bytes: page, host: { used_pages: used, total_pages: tot
   return card("Host tier", badge(total > 0), facts);
 }
 
-function storageCard({ page_bytes: page, storage }) {
+function storageCard({ storage }) {
   const facts = [
-    ["read", size(storage.fetched_pages * page)],
-    ["written", size(storage.stored_pages * page)],
+    ["read", size(storage.fetched_pages * storage.page_bytes)],
+    ["written", size(storage.stored_pages * storage.page_bytes)],
     ...Object.entries(storage.failures).map(([why, n]) => [`failed: ${why}`, amount(n), "wary"]),
   ];
   return card(`Storage: ${storage.backend}`, badge(storage.available), facts);
