@@ -1,10 +1,12 @@
 """The host's check of a step."""
 
+import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 
 from bulkhead.gpu.checks import BadBatch
-from bulkhead.gpu.graphs import graph_sizes
+from bulkhead.gpu.graphs import block_graph_sizes, graph_sizes
 from bulkhead.gpu.rows import Rows
 from bulkhead.kernels.reference.rows import locate
 from bulkhead.kernels.tables import Sequences
@@ -23,10 +25,9 @@ def admit(row=0, tokens=(5,) * 6, computed=0, pages=(1, 2), window_pages=None):
     return Admission(*arguments, window_pages=window_pages)
 
 
-def step(*admissions, rows=(0,), counts=(6,), edits=(), window_edits=()):
-    return Step(
-        1, list(admissions), pack(edits), pack(rows), pack(counts), window_edits=pack(window_edits)
-    )
+def step(*admissions, rows=(0,), counts=(6,), edits=(), window_edits=(), drafted=0, inputs=()):
+    options = {"window_edits": pack(window_edits), "drafted": drafted, "inputs": pack(inputs)}
+    return Step(1, list(admissions), pack(edits), pack(rows), pack(counts), **options)
 
 
 def decode(**options):
@@ -55,6 +56,10 @@ BAD = {
     "written twice": [
         step(admit(), admit(1, pages=[3, 2], computed=5), rows=[0, 1], counts=[6, 1])
     ],
+    "token 101 is outside": [step(admit()), decode(inputs=[0, 101])],
+    "row 4 is outside": [step(admit()), decode(inputs=[4, 1])],
+    "two inputs": [step(admit()), decode(inputs=[0, 1, 0, 2])],
+    "input has no token": [step(admit()), decode(inputs=[0])],
     "length 13 is outside": [step(admit(tokens=[5] * 12, computed=6, pages=[1, 2, 3])), decode()],
 }
 
@@ -124,6 +129,83 @@ def test_padding_is_token_0_at_position_0_of_the_reserved_page():
     sequences = Sequences(torch.from_numpy(padded.rows), torch.arange(4).int(), 3, 1)
     ids, positions, slots = (each.tolist() for each in locate(rows.tables, sequences))
     assert (ids, positions, slots) == ([5, 0, 0], [5, 0, 0], [9 * 4 + 1, 0, 0])
+
+
+def test_an_input_follows_its_rows_kv():
+    rows = make_rows()
+    rows.apply(step(admit()), POOL_PAGES)
+    rows.apply(decode(inputs=[0, 42]), POOL_PAGES)
+    assert rows.tables.tokens[0, :8].tolist() == [5] * 6 + [42, 0]
+
+
+def drafting(*steps, window=None, **limits):
+    """Blocks of up to 4. Returns the rows, and for each step what takes its runs."""
+    rows = Rows(replace(LIMITS, **{"block": 4} | limits), VOCABULARY, torch.device("cpu"), window)
+    return rows, [apply(rows, each) for each in steps]
+
+
+def apply(rows, each):
+    blocks = rows.apply(each, POOL_PAGES, POOL_PAGES).blocks
+    settle = rows.lengths.expect(blocks.rows, blocks.counts)
+    return lambda *runs: settle(np.array(runs))
+
+
+def block(*admissions, count=4, **options):
+    return step(*admissions, counts=[count], drafted=1, **options)
+
+
+OVERRUNS = {
+    "length 13 is outside": [block(admit(computed=5, pages=[1, 2, 3])), block()],
+    "outgrows its pages": [block(admit(computed=5), count=3), decode()],
+    "block 5 is outside": [block(admit(computed=5, pages=[1, 2, 3]), count=5)],
+    "block 1 is outside": [block(admit(computed=5), count=1)],
+    "drafts over its prompt": [block(admit(computed=4))],
+    "rows that it does not have": [step(admit(computed=5), counts=[2], drafted=2)],
+    "tokens that it does not have": [block(admit(computed=5), count=2), step(counts=[2])],
+    # Only if its draft is rejected does row 0 come back to page 2.
+    "written twice": [
+        block(admit(computed=5, pages=[1, 2, 3])),
+        step(admit(1, pages=[4, 2]), rows=[0, 1], counts=[1, 6]),
+    ],
+}
+
+
+@pytest.mark.parametrize("problem", OVERRUNS)
+def test_a_round_is_checked_for_every_outcome_of_those_in_flight(problem):
+    *good, bad = OVERRUNS[problem]
+    rows, _ = drafting(*good)
+    with pytest.raises(BadBatch, match=problem):
+        apply(rows, bad)
+
+
+def test_blocks_stay_within_the_tokens_that_decodes_may_have():
+    admissions = [admit(row, [5], pages=[row + 1]) for row in range(3)]
+    limits = {"block": 200, "context_tokens": 256, "page_size": 256, "prefill_tokens": 256}
+    with pytest.raises(BadBatch, match="too many drafted tokens"):
+        drafting(step(*admissions, rows=range(3), counts=[200] * 3, drafted=3), **limits)
+
+
+def test_a_result_gives_back_the_room_of_rejected_drafts():
+    rows, [finish] = drafting(block(admit(computed=5, pages=[1, 2, 3])))
+    finish(3)
+    apply(rows, block())
+    assert (rows.lengths.lower[0], rows.lengths.upper[0]) == (9, 12)
+
+
+def test_a_result_for_a_rows_last_request_gives_nothing_back():
+    rows, [finish, _] = drafting(*[block(admit(computed=5, pages=[1, 2, 3]))] * 2)
+    finish(1)
+    with pytest.raises(BadBatch, match="length 13 is outside"):
+        apply(rows, block())
+
+
+def test_a_drafter_can_read_the_cached_part_of_a_prompt():
+    rows, _ = drafting(block(admit(tokens=range(1, 7), computed=5), count=2))
+    assert rows.tables.tokens[0, :6].tolist() == [1, 2, 3, 4, 5, 6]
+
+
+def test_blocks_have_few_graphs():
+    assert block_graph_sizes(32) == [1, 2, 4, 6, 8, 12, 16, 24, 32]
 
 
 @pytest.mark.parametrize(("largest", "sizes"), [(0, []), (1, [1]), (9, [1, 2, 4, 8, 9])])

@@ -43,6 +43,14 @@ def test_the_estimate_grows_with_tokens_and_with_context():
     assert seconds(1000, 100_000) > 50 * seconds(1000, 1000) > 50
 
 
+def test_the_estimate_allows_for_a_draft_model_in_rounds():
+    model = make_config().model
+    prefill, block = (HostBatch(*np.array([[0], [8], [5000]]), drafted) for drafted in (0, 1))
+    alone, with_draft = (StepCost(model, 0.01, 0.001, draft) for draft in (None, model))
+    assert with_draft.seconds(prefill) == alone.seconds(block)
+    assert with_draft.seconds(block) == pytest.approx(2 * alone.seconds(block))
+
+
 def test_time_spent_waiting_for_a_cpu_does_not_count(monkeypatch):
     queued = iter([5.0, 5.0, 5.2, 6.0, 6.0])
     monkeypatch.setattr(fair_clock, "queued_seconds", lambda _: next(queued))
