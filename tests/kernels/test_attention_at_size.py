@@ -50,6 +50,29 @@ def test_a_graph_decodes_across_the_edge(rig, model, edge):
         assert_close(graphs.decode(queries, *step), made.by_definition(queries, *step, [1] * 3))
 
 
+@pytest.mark.parametrize(
+    ("model", "block", "causal_layers"),
+    [
+        (SCOUT, 16, None),
+        (GPT_OSS, 10, None),
+        (latents(16), 8, None),
+        (heads(32, 8, 128, window=2048), 16, ()),
+    ],
+    ids=["chunks", "window", "latents", "draft"],
+)
+def test_a_graph_of_blocks_follows_the_lengths_on_the_device(rig, model, block, causal_layers):
+    made = rig(model, [8300, 2100, 300], block=block, causal_layers=causal_layers)
+    order, counts, queries = [0, 1, 2], [block] * 3, made.queries(3 * block)
+    attend = made.plan(order, [0] * 3, counts, drafted=3)
+    attend(queries)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = attend(queries)
+    for pasts in [8180, 2040, 120], [8191, 2047, 127], [8192, 2048, 1]:
+        made.plan(order, pasts, counts, drafted=3)
+        graph.replay()
+        assert_close(out, made.by_definition(queries, order, pasts, counts))
+
+
 @pytest.mark.parametrize("query_heads", [8, 16, 128])
 def test_latent_batches_rise_and_fall_past_the_graph_limit(rig, query_heads):
     lengths = [1, 63, 64, 65, 128, 129, 5000, 300, 2, 1000, 640, 77]
