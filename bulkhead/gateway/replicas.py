@@ -54,13 +54,11 @@ class Replicas:
     def load(self) -> Load:
         """Of them all."""
         loads = [replica.load for replica in self.each]
-        sums = {name: sum(getattr(each, name) for each in loads) for name in Load.__struct_fields__}
-        return replace(
-            Load(**sums),
-            window_usage=sums["window_usage"] / len(loads),
-            speculating=bool(sums["speculating"]),
-            replica=0,
-        )
+        counts = {
+            name: sum(getattr(load, name) for load in loads) for name in Load.__struct_fields__
+        }
+        total, usage = replace(loads[0], **counts), counts["window_usage"] / len(loads)
+        return replace(total, window_usage=usage, speculating=bool(total.speculating), replica=0)
 
     @property
     def why_lost(self) -> str | None:

@@ -13,10 +13,10 @@ import h11
 import pytest
 import trio
 
-from bulkhead.cli.client import Client, Reply, Request
+from bulkhead.cli.client import Client, Reply, Request, _record
 from bulkhead.cli.load import send_all
 from bulkhead.cli.main import main
-from bulkhead.cli.report import Spread, summarize
+from bulkhead.cli.report import Spread, summarize, table
 from bulkhead.cli.workloads import STANDARD, RequestMaker
 from bulkhead.messages.config import StartError
 
@@ -238,6 +238,17 @@ def test_the_figures():
     assert (result.latency_ms, result.requests_per_s) == (Spread(2750, 1500, 4000, 4000), 0.5)
     assert result.inter_token_ms == Spread(750, 500, 1000, 1000)
     assert result.longest_gap_ms == 2000
+
+
+def test_runs_of_tokens_share_their_gaps_and_give_the_acceptance_length():
+    times, body = [1, 2, 4], Request.of({"prompt": [1], "max_tokens": 9})
+    reply = Reply(body, 0, 4, times, [], "length", event_times=times)
+    timings = {"spec_verify_ct": 2, "spec_accept_length": 4}
+    _record(reply, json.dumps({"usage": {"completion_tokens": 9}, "timings": timings}), 4)
+    result = summarize("w", [reply])
+    assert (result.inter_token_ms, result.longest_gap_ms) == (Spread(375, 250, 500, 500), 2000)
+    assert (result.accept_length, reply.accepted_tokens) == (4, 6)
+    assert "w: acceptance length 4.00" in table([result])
 
 
 async def test_several_workloads_as_json(capsys):

@@ -6,11 +6,13 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import attrs
+import msgspec
 import pytest
 
 from bulkhead.cli.client import Reply, Request
 from bulkhead.cli.main import main
-from bulkhead.cli.trial import Plan, longest_gap_ms, loss_of
+from bulkhead.cli.remote import Status
+from bulkhead.cli.trial import Plan, longest_gap_ms, loss_of, target_of
 
 COMMANDS = [["status"], ["incidents"], ["restart", "executor"], ["stop"], ["drill"]]
 
@@ -105,6 +107,58 @@ def test_status_says_what_is_switched_off(port, capsys):
     assert "host tier" not in said
 
 
+@pytest.fixture
+def fleet(status):
+    """Two replicas of 16 ranks, each on two nodes, and a third that is lost."""
+    status["actors"] = [actor("gateway")]
+    for role, count in [("scheduler", 1), ("executor", 16), ("standby", 16)]:
+        for number in range(2 * count):
+            (replica, rank), ranked = divmod(number, count), count > 1
+            place = {"replica": replica, "rank": rank if ranked else None, "node": number // 8}
+            status["actors"].append(actor(f"{role}-{number}") | place | {"pid": 100 + number})
+    loads = {key: status[key] for key in ("requests", "pages")}
+    status["replicas"] = [{"state": "ready", **loads}] * 2
+    status["replicas"].append({"state": "lost", "reason": "node 4 cannot be reached", **loads})
+    speculation = {"algorithm": "DFLASH", "block": 16, "rounds": 9, "accept_length": 3.456}
+    status |= {"ranks": 16, "nodes": 6, "speculation": speculation | {"active": False}}
+    status["standbys"] = 1
+    return status
+
+
+def test_status_gives_a_group_one_row_for_each_node(port, fleet, capsys):
+    assert main(["status", "--port", str(port)]) == 0
+    said = capsys.readouterr().out.splitlines()
+    assert len(said) < 25 and max(map(len, said)) <= 100
+    assert {
+        "speculation DFLASH, blocks of 16, backed off; acceptance length 3.46 over 9 rounds",
+        "2 lost 0 0 0 node 4 cannot be reached",
+        "scheduler-1 1 0 - ready 0 101",
+        "executor-24..31 1 3 8..15 ready 0 124 125 126 127 ...",
+    } <= {" ".join(line.split()) for line in said}
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("restart executor-17", "of every replica is restarted together"),
+        ("drill --rank 16", "--rank must be from 0 to 15"),
+        ("drill --replica 3", "--replica must be from 0 to 2"),
+        ("drill --replica 2", "replica 2 is lost: node 4"),
+    ],
+)
+def test_refusals_with_replicas(refusal, fleet, line, reason):
+    assert reason in refusal(*line.split())
+
+
+def test_a_drill_waits_for_whole_groups_and_signals_only_this_node(fleet):
+    status = msgspec.convert(fleet, Status)
+    assert status.at_full_strength
+    assert [target_of("stop", status, 0, rank) for rank in (7, 8)] == [107, None]
+    assert target_of("kill_scheduler", status, 1, 3) == 101
+    del fleet["actors"][-16:]
+    assert not msgspec.convert(fleet, Status).at_full_strength
+
+
 TIERS = {
     "page_bytes": 10**7,
     "prompt_tokens": 200,
@@ -148,6 +202,8 @@ WHOLE = Reply(
         ({"finish_reason": None}, "the stream ended without a finish reason"),
         ({"event_times": [1.0, 1.1]}, "2 events arrived for 3 tokens"),
         ({"event_times": [1.0, 1.1, 1.2, 1.3]}, "4 events arrived for 3 tokens"),
+        ({"event_times": [1.0, 1.1], "accepted_tokens": 1}, None),
+        ({"accepted_tokens": 1}, "3 events arrived for 3 tokens, 1 of them drafted"),
         ({"pieces": ["a", "c"]}, "the text differs from an undisturbed run's"),
     ],
 )

@@ -45,6 +45,25 @@ def visiting(browser, url):
     assert all(each.startswith(url) for each in urls)
 
 
+def test_ranks_replicas_and_speculation_are_shown(browser, server):
+    status, dots = server.status(), "#replicas .ranks .dot"
+    shared = [actor for actor in status["actors"] if actor["replica"] is None]
+    executor = next(actor for actor in status["actors"] if actor["role"] == "executor")
+    ranks = [executor | {"rank": rank, "node": rank // 8} for rank in range(16)]
+    lost = status["replicas"][0] | {"state": "lost", "reason": MARKUP}
+    speculation = {"algorithm": "DFLASH", "block": 16, "rounds": 9, "accept_length": 3.456}
+    status |= {"actors": shared + ranks, "replicas": [*status["replicas"], lost], "nodes": 4}
+    status |= {"ranks": 16, "speculation": speculation | {"active": False}}
+    with visiting(browser, server.url) as page:
+        page.route("**/status", lambda route: route.fulfill(json=status))
+        expect(page.locator(dots)).to_have_count(16)
+        expect(page.locator(dots).last).to_have_attribute("title", re.compile("rank 15, node 1"))
+        expect(page.locator(".replica.lost")).to_contain_text(MARKUP)
+        expect(page.locator("#speculation")).to_contain_text(re.compile("backed off.*length 3.46"))
+        page.set_viewport_size({"width": 320, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") == 320
+
+
 def test_a_takeover_is_shown_and_users_text_stays_text(browser, server):
     with visiting(browser, server.url) as page, server.stream(**tiny.request(1, rid=MARKUP)) as own:
         expect(page.locator("#state")).to_have_text("ready")

@@ -135,7 +135,9 @@ class Info:
 
 
 def algorithm_of(config: Config) -> str | None:
-    return config.speculation and ("DFLASH" if config.draft else "NGRAM")
+    if config.speculation is None:
+        return None
+    return "DFLASH" if config.draft else "NGRAM"
 
 
 def _flags(config: Config) -> dict[str, object]:

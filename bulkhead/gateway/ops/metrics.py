@@ -82,7 +82,7 @@ class Metrics:
         loads = [replica.load for replica in ledger.replicas.each]
         waiting = [load.waiting for load in loads]
         waiting[0] += ledger.unsubmitted  # they have no replica yet, and the sum must be right
-        for name, about, values in [
+        gauges: list[tuple[str, str, Sequence[float]]] = [
             ("num_running_reqs", "Requests in the batch.", [load.running for load in loads]),
             ("num_queue_reqs", "Requests that wait.", waiting),
             ("num_used_tokens", "KV tokens that requests hold.",
@@ -93,7 +93,8 @@ class Metrics:
              [load.window_usage for load in loads]),
             ("max_total_num_tokens", "The size of the KV pool.",
              [ledger.status.pool_tokens] * len(loads)),
-        ]:
+        ]
+        for name, about, values in gauges:
             yield self._by_replica(f"sglang:{name}", about, values)
 
     def _speculation(self) -> Iterator[Metric]:
