@@ -123,8 +123,9 @@ class Server:
     def incidents(self):
         return self.get("/incidents").raise_for_status().json()
 
-    def actor(self, role):
-        return next(actor for actor in self.status()["actors"] if actor["role"] == role)
+    def actor(self, which):
+        """The first of a role, or the one of a name."""
+        return next(a for a in self.status()["actors"] if which in (a["role"], a["name"]))
 
     def complete(self, **body):
         answer = self.post("/v1/completions", **body)
@@ -156,7 +157,8 @@ class Server:
 
         def holds(status):
             ready = [actor["role"] for actor in status["actors"] if actor["state"] == "ready"]
-            return status["state"] == "ready" and ready.count("standby") == status["standbys"]
+            wanted = status["standbys"] * ready.count("executor")
+            return status["state"] == "ready" and ready.count("standby") == wanted
 
         return self.wait_for_status(holds, "full strength")
 
@@ -178,8 +180,8 @@ class Server:
     def inject(self, kind, **fields):
         self.post("/faults", kind=kind, **fields).raise_for_status()
 
-    def signal(self, role, number=signal.SIGKILL):
-        os.kill(self.actor(role)["pid"], number)
+    def signal(self, which, number=signal.SIGKILL):
+        os.kill(self.actor(which)["pid"], number)
 
     @contextmanager
     def recording(self, count=1):

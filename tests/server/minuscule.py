@@ -26,13 +26,13 @@ CONFIG = {
 }
 
 
-def weights():
+def weights(layers=LAYERS, kv_width=KV_WIDTH):
     shapes = {"model.embed_tokens": (VOCAB, WIDTH), "lm_head": (VOCAB, WIDTH), "model.norm": WIDTH}
-    for layer in (f"model.layers.{index}" for index in range(LAYERS)):
+    for layer in (f"model.layers.{index}" for index in range(layers)):
         for name in ("self_attn.q", "self_attn.o", "mlp.gate", "mlp.up", "mlp.down"):
             shapes[f"{layer}.{name}_proj"] = WIDTH, WIDTH
         for name in "kv":
-            shapes[f"{layer}.self_attn.{name}_proj"] = KV_WIDTH, WIDTH
+            shapes[f"{layer}.self_attn.{name}_proj"] = kv_width, WIDTH
         for name in ("input", "post_attention"):
             shapes[f"{layer}.{name}_layernorm"] = WIDTH
     draw, tensors = np.random.RandomState(0), {}
