@@ -4,6 +4,7 @@ import argparse
 import os
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -13,10 +14,11 @@ from bulkhead.actors.executor.environment import executor_environment
 from bulkhead.actors.supervisor import records
 from bulkhead.actors.supervisor.causes import fault_of_exit
 from bulkhead.cli.display import JSON, as_json, columns
-from bulkhead.cli.options import add_groups, value
+from bulkhead.cli.options import add_groups, switch, value
 from bulkhead.cli.resolution import default_state_dir
-from bulkhead.messages.config import Rung, StartError
+from bulkhead.messages.config import DeviceConfig, Rung, StartError
 from bulkhead.messages.faults import CrashDump, ReplayPoint
+from bulkhead.messages.parallelism import Parallelism
 
 # fmt: off
 GROUPS = {
@@ -24,6 +26,9 @@ GROUPS = {
         value("dump FILE", Path, None, "A crash dump, as an incident names it."),
         value("--model-path DIR", Path, None,
               "The checkpoint's folder, if it is not where the server had it."),
+        value("--rank N", int, None,
+              "Which of several ranks to run, alone. Default: the one that the dump names."),
+        switch("--whole", "Run the whole model on one device, in place of one rank's share."),
         value("--state-dir DIR", str, None, "Where compiled kernels are kept, as for serve."),
     ],
     "Report": [JSON],
@@ -42,7 +47,10 @@ def run(arguments: argparse.Namespace) -> int:
     except records.UnreadableRecord as error:
         raise StartError(str(error)) from None
     state_dir = os.path.expanduser(arguments.state_dir or default_state_dir())
-    point = _locate(_for_replay(dump, arguments.model_path), state_dir)
+    config = _one_rank(dump.config, arguments.rank, arguments.whole)
+    for caveat in _caveats(dump.config, config):
+        print(caveat, file=sys.stderr)
+    point = _locate(_for_replay(replace(dump, config=config), arguments.model_path), state_dir)
     if arguments.json:
         print(as_json(point))
     elif point.kind is None:
@@ -53,6 +61,30 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         print(columns([(name, held or None) for name, held in msgspec.to_builtins(point).items()]))
     return 0
+
+
+def _one_rank(config: DeviceConfig, rank: int | None, whole: bool) -> DeviceConfig:
+    ranks = config.parallelism.ranks
+    if whole and rank is not None:
+        raise StartError("--whole contradicts --rank")
+    if rank is not None and not 0 <= rank < ranks:
+        raise StartError(f"--rank {rank} is not one of the dump's, which are 0 to {ranks - 1}")
+    rank = config.rank if rank is None else rank
+    if whole:
+        return replace(config, parallelism=Parallelism(), replica=0, rank=0, speculation=None)
+    # As the only rank of a node, it takes the first GPU and plans with all of the memory.
+    alone = replace(config.parallelism, replicas=1, nodes=ranks)
+    return replace(config, parallelism=alone, replica=0, rank=rank, speculation=None)
+
+
+def _caveats(served: DeviceConfig, replayed: DeviceConfig) -> Iterator[str]:
+    if (ranks := replayed.parallelism.ranks) > 1:
+        yield (
+            f"Rank {replayed.rank} of {ranks} runs alone, with its own weights and shapes but not "
+            "its peers' results. For a fault that depends on values, such as a NaN, use --whole."
+        )
+    if served.block > 1:
+        yield "Nothing is drafted: a block runs through the model with token 0 for its drafts."
 
 
 def _for_replay(dump: CrashDump, folder: Path | None) -> CrashDump:

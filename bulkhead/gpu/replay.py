@@ -2,6 +2,7 @@
 
 This is the program behind `bulkhead replay`. It prints what it is about to run, a JSON line each
 time, because the fault may end the process before it can say more.
+Of a group, one rank runs. It launches what it did in the server, but on other values.
 """
 
 import itertools
@@ -18,6 +19,7 @@ from torch import Tensor, nn
 
 from bulkhead.gpu.attention import Attend, Backend
 from bulkhead.gpu.errors import diagnose
+from bulkhead.gpu.group import Group
 from bulkhead.gpu.injection import Injector
 from bulkhead.gpu.rows import HostBatch
 from bulkhead.gpu.startup import Prepared, Startup, kernels_for
@@ -36,6 +38,22 @@ KERNEL_NAMES = [name for name in vars(Kernels) if not name.startswith("_")]
 
 class NotFinite(Exception):
     pass
+
+
+@attrs.frozen
+class Deserted(Group):
+    """Stands in for a rank's peers."""
+
+    _parts: int
+
+    def gather(self, piece: Tensor) -> Tensor:
+        return piece.expand(self._parts, *piece.shape)
+
+    def send(self, stream: Tensor) -> None:
+        pass
+
+    def receive(self, stream: Tensor) -> Tensor:
+        return stream.normal_(generator=torch.Generator(stream.device).manual_seed(0))
 
 
 @attrs.define
@@ -93,7 +111,7 @@ def replay(dump: CrashDump, announce: Callable[[ReplayPoint], None]) -> None:
     kernels = kernels_for(torch.device(dump.config.executor.device))
     for name in KERNEL_NAMES:
         setattr(kernels, name, tracer.traced(name, getattr(kernels, name)))
-    prepared = Startup(dump.config, kernels).load()
+    prepared = Startup(dump.config, kernels, partial(Deserted, dump.config.shard.parts)).load()
     prepared.pool.protect(writable=True)
     tracer.watch(prepared.runner.model)
     attention = f"{dump.config.executor.attention_backend} attention"

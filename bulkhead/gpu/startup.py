@@ -133,8 +133,10 @@ class Startup:
         if checkpoint is None:
             weights.randomize(model)
         else:
-            draft = self._config.draft
-            weights.load(model, checkpoint, Checkpoint(draft.model) if draft else None)
+            config = self._config
+            draft = Checkpoint(config.draft.model) if config.draft else None
+            _, index = config.parallelism.place(config.replica, config.rank)
+            weights.load(model, checkpoint, draft, quiet=index > 0)  # a node has one terminal
         region.protect(writable=False)
         return region
 

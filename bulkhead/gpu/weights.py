@@ -39,13 +39,17 @@ def bind(model: nn.Module, data: Tensor, dtype: torch.dtype) -> None:
     model.load_state_dict(views, assign=True)
 
 
-def load(model: nn.Module, checkpoint: Checkpoint, draft: Checkpoint | None = None) -> None:
+def load(
+    model: nn.Module, checkpoint: Checkpoint, draft: Checkpoint | None = None, quiet: bool = False
+) -> None:
     copies = loader.plan(model, checkpoint)
     if draft:
         copies += loader.plan(model.get_submodule(loader.DRAFT), draft)
     total = sum(parameter.nbytes for parameter in model.parameters())
     with (
-        tqdm(desc="Loading weights", total=total, unit="B", unit_scale=True) as progress,
+        tqdm(
+            desc="Loading weights", total=total, unit="B", unit_scale=True, disable=quiet
+        ) as progress,
         _threads(model) as map_on_threads,
     ):
         for filled in map_on_threads(lambda copy: copy(), copies):

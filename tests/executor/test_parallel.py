@@ -1,0 +1,159 @@
+"""Several ranks against one, through the real scheduler."""
+
+from datetime import timedelta
+
+import pytest
+import torch
+
+from bulkhead.gpu import collectives
+from bulkhead.messages.requests import Sampling, Scoring
+from tests.executor.engine import Engine, configure, random_prompts, tokens_of
+from tests.executor.families import twin_of, write_family
+from tests.executor.ranks import PeerProcess, Ranks
+from tests.executor.test_models import CROWDED, assert_as_close_as_transformers
+from tests.executor.test_transfers import SMALL, TIERS, converse, host_tokens
+
+TP2, TP4 = "--tp-size 2", "--tp-size 4"
+PP3, BOTH = "--pp-layer-partition 1,2,1", "--tp-size 2 --pp-size 2"
+
+SIZES = {"num_hidden_layers": 4, "vocab_size": 5003}
+HEADS = {"num_attention_heads": 8, "num_key_value_heads": 2}
+BLOCKS = {"intermediate_size": 576, "moe_intermediate_size": 640, "num_experts_per_tok": 2}
+GPT_OSS = {"intermediate_size": 224, "layer_types": ["sliding_attention", "full_attention"] * 2}
+LLAMA4 = HEADS | {"no_rope_layers": [1, 0, 1, 1]}
+CHANGES = {
+    "qwen3-moe": HEADS | {"moe_intermediate_size": 80},
+    "qwen3-moe-fp8": HEADS | BLOCKS | {"num_experts": 3, "head_dim": 64, "num_attention_heads": 4},
+    "gpt-oss": HEADS | GPT_OSS,
+    "gpt-oss-bf16": HEADS | GPT_OSS,
+    "llama4": LLAMA4,
+    "llama4-fp8": LLAMA4,
+    "deepseek-v2-lite": {},
+    "deepseek-v3": BLOCKS | {"n_routed_experts": 4, "n_group": 2, "topk_group": 1},
+    "llama-fp8-static": {},
+}
+"""Widths that split unevenly, and KV heads that four ranks outnumber."""
+
+
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch):
+    """So that a rank's error fails the test. The ranks are threads enough."""
+    monkeypatch.setattr(collectives, "PATIENCE", timedelta(seconds=200))
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+def write(family, folder, **changes):
+    return write_family(family, folder, **SIZES | CHANGES[family] | changes)
+
+
+def assert_ranks_equal_one(folder, layouts, flags=""):
+    prompts, flags = random_prompts([30, 1, 21], shared=16), f"{CROWDED} --dtype float32 {flags}"
+    tokens, logits = Engine(configure(folder, flags)).generate(prompts, 3)
+    for layout in layouts:
+        found = Ranks(configure(folder, f"{flags} {layout}")).generate(prompts, 3)
+        assert found[0] == tokens, layout
+        torch.testing.assert_close(found[1], logits, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "layouts"),
+    [
+        ("qwen3-moe", [TP4, PP3, BOTH]),
+        ("qwen3-moe-fp8", [TP4]),
+        ("gpt-oss", [TP4, PP3, BOTH]),
+        ("gpt-oss-bf16", [TP2]),
+        ("llama4", [TP4, PP3, BOTH]),
+        ("llama4-fp8", [TP2]),
+        ("deepseek-v2-lite", [TP2, PP3]),
+        ("deepseek-v3", [TP4, BOTH]),
+        ("llama-fp8-static", [TP4, PP3, BOTH]),
+    ],
+)
+def test_ranks_give_the_tokens_of_one(tmp_path, family, layouts):
+    assert_ranks_equal_one(write(family, tmp_path), layouts)
+
+
+@pytest.mark.parametrize(("family", "layout"), [("llama3", "--tp-size 3"), ("qwen2", BOTH)])
+def test_biased_mlps_and_a_tied_head(checkpoint, family, layout):
+    assert_ranks_equal_one(checkpoint(family), [layout])
+
+
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [
+        ("gpt-oss-bf16", "--quantization fp8"),
+        ("deepseek-v2-lite", "--quantization fp8"),
+        ("gpt-oss-bf16", "--load-format dummy"),
+        ("deepseek-v3", "--load-format dummy"),
+    ],
+)
+def test_weights_that_are_rounded_or_random_do_not_depend_on_the_split(tmp_path, family, flags):
+    assert_ranks_equal_one(write(family, tmp_path), [BOTH], flags)
+
+
+@pytest.mark.parametrize(
+    ("layers", "layout"), [(2, "--tp-size 16"), (61, f"--pp-layer-partition 3,3,{'4,' * 13}3")]
+)
+def test_a_deepseek_on_sixteen_ranks(tmp_path, layers, layout):
+    narrow = {"hidden_size": 32, "kv_lora_rank": 16, "qk_nope_head_dim": 8, "v_head_dim": 8}
+    shape = {"num_hidden_layers": layers, "num_attention_heads": 16, "n_routed_experts": 4}
+    write_family("deepseek-v2-lite", tmp_path, **narrow, **shape)
+    assert_ranks_equal_one(tmp_path, [layout])
+
+
+def test_a_pipeline_draws_scores_and_is_preempted_as_one_rank_is(tmp_path):
+    prompts = random_prompts([33, 19, 50, 41], shared=16)
+    scoring = Scoring(top=2, prompt_from=1)
+    settings = [Sampling(24, temperature=1.0, seed=3, presence_penalty=1.0)] * 3
+    settings.append(Sampling(2, scoring=scoring))
+    flags = f"{CROWDED} --dtype float32 --page-size 4 --max-total-tokens 112"
+    one = Engine(configure(write("llama-fp8-static", tmp_path), flags))
+    ranks = Ranks(configure(tmp_path, f"{flags} {BOTH}"))
+    expected, found = (each.run(prompts, settings) for each in (one, ranks))
+    assert list(map(tokens_of, found)) == list(map(tokens_of, expected))
+    assert ranks.admissions > len(prompts), "nothing was preempted"
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"), [("gpt-oss-bf16", PP3), ("deepseek-v2-lite", TP2), ("qwen3-moe", BOTH)]
+)
+def test_each_rank_restores_its_own_pages_from_the_host(tmp_path, family, layout):
+    """gpt-oss's first stage has nothing in the main pool, and its last nothing in the other."""
+    talk = {"clients": 3, "rounds": 2, "new_tokens": 26, "reply_tokens": 2}
+    expected = converse(Engine(configure(write(family, tmp_path), SMALL)), **talk)
+    ranks = Ranks(configure(tmp_path, f"{SMALL} {TIERS} --max-total-tokens 64 {layout}"))
+    bad = []
+    ranks.after_answer = lambda answer: bad.extend(getattr(answer, "bad_pages", b""))
+    histories, logits = converse(ranks, **talk)
+    assert histories == expected[0]
+    torch.testing.assert_close(logits, expected[1], atol=2e-4, rtol=0)
+    assert host_tokens(ranks) > 0 and not bad
+
+
+def test_ranks_agree_on_the_sizes_of_the_pool_and_the_host_tier(tmp_path):
+    flags = "--enable-hierarchical-cache --hicache-size 0.001 --mem-fraction-static 0.01"
+    ranks = Ranks(configure(write("qwen3-moe", tmp_path), f"{flags} --pp-layer-partition 3,1"))
+    first, last = ranks.peers[0].prepared.memory, ranks.prepared.memory
+    assert (first.pool_tokens, first.host_pages) == (last.pool_tokens, last.host_pages)
+    assert first.pool_bytes == pytest.approx(3 * last.pool_bytes, rel=0.01)
+    assert first.host_pages == 10**6 // (16 * (3 * 2 * 2 * 128 * 2 + 4))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", [TP2, "--pp-layer-partition 1,3"], ids=["TP", "PP"])
+@pytest.mark.parametrize("family", ["llama-fp8-static", "gpt-oss"])
+def test_two_ranks_on_one_card_with_graphs(tmp_path, family, layout):
+    write(family, tmp_path, decisive=family == "gpt-oss")
+    flags = (
+        "--device cuda --attention-backend triton --gpu-id-step 0 --cuda-graph-max-bs 4 "
+        f"--max-running-requests 4 --chunked-prefill-size 64 --max-total-tokens 1024 {layout}"
+    )
+    ranks, prompts = Ranks(configure(tmp_path, flags), PeerProcess), random_prompts([90, 1, 21])
+    try:
+        generated = ranks.generate(prompts, [12, 9, 6])
+    finally:
+        ranks.peers[0].process.kill()
+    assert_as_close_as_transformers(twin_of(tmp_path), "bfloat16", prompts, *generated)
