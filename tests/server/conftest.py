@@ -3,6 +3,7 @@ import pytest
 from tests.server import tiny
 from tests.server.agents import agent_server, calm, shared_agent_server  # noqa: F401
 from tests.server.harness import AMPLE, ON_CPU, launch, serving  # noqa: F401
+from tests.server.machines import machines  # noqa: F401
 from tests.server.tiers import (  # noqa: F401
     cold,
     minuscule_model,
