@@ -55,13 +55,14 @@ def test_a_fault_in_one_is_not_heard_of_in_the_other(role):
     assert not theirs & {*rig.killed, *(send.to for send in rig.all(Send)[before:])}
 
 
-def test_incidents_name_their_replica():
+def test_incidents_name_their_replica(caplog):
     rig = Rig(layout=TWO)
     rig.crash(replica=1)
     rig.crash(replica=1, role=Role.SCHEDULER)
     rig.tell(rig.the(Role.SCHEDULER, replica=1), NonFiniteSeen(1, BatchShape(1, 1, 1, 9), [], []))
     rig.crash(role=Role.TOKENIZER)
     assert [incident.replica for incident in rig.incidents] == [1, 1, 1, None]
+    assert ": executor (replica 1) illegal_access," in caplog.messages[0]
 
 
 def test_each_has_its_own_ladder():

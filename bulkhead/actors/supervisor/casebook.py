@@ -7,13 +7,14 @@ import attrs
 from msgspec.structs import replace
 
 from bulkhead.actors.supervisor.causes import likely_cause
-from bulkhead.actors.supervisor.child import RANKED_ROLES, Cause, Child
+from bulkhead.actors.supervisor.child import Cause, Child, whereabouts
 from bulkhead.actors.supervisor.crew import Squad
 from bulkhead.actors.supervisor.effects import Effect, Store
 from bulkhead.messages.base import Role
 from bulkhead.messages.config import Config
 from bulkhead.messages.faults import Faulted, FaultKind, Incident, NonFiniteSeen, Resumed
 from bulkhead.messages.lifecycle import MAX_INCIDENTS, IncidentsChanged
+from bulkhead.messages.parallelism import Parallelism
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 class Casebook:
     _front: Squad
     _effects: list[Effect]
+    _layout: Parallelism
     _server_id: str
     """Keeps apart the records of servers that share a state directory."""
     _unix_time_at_zero: float
@@ -29,7 +31,7 @@ class Casebook:
     _count: int = 0
 
     def draft(self, dead: Child, cause: Cause, action: str, now: float) -> Incident:
-        rank = cause.process.config.rank if dead.role in RANKED_ROLES else None
+        rank = dead.rank_of(cause.process)
         incident = self._draft(dead.role, cause.fault, action, now)
         return replace(incident, replica=dead.replica, rank=rank, node=cause.process.node)
 
@@ -45,8 +47,7 @@ class Casebook:
             requests = list(dict.fromkeys(filed.requests + incident.requests))
             self._keep(replace(filed, requests=requests))
             return
-        places = {"replica": incident.replica, "rank": incident.rank, "node": incident.node}
-        where = "".join(f" {name} {number}" for name, number in places.items() if number)
+        where = whereabouts(self._layout, incident.replica, incident.rank, incident.node)
         step = "" if incident.step is None else f" in step {incident.step}"
         log.warning(
             "incident %s: %s%s %s%s, %d requests affected: %r; %s",

@@ -9,6 +9,7 @@ from bulkhead.messages.base import Epoch, Role
 from bulkhead.messages.config import Config
 from bulkhead.messages.faults import Faulted, FaultKind
 from bulkhead.messages.lifecycle import HeldMemory, PeerUp
+from bulkhead.messages.parallelism import Parallelism
 
 RANKED_ROLES = (Role.EXECUTOR, Role.STANDBY)
 TIER_ROLES = (Role.CACHE_CONTROLLER, Role.STORAGE)
@@ -100,10 +101,17 @@ class Child:
             known += causes
         return next(iter(known), None)
 
-    def whereabouts(self, process: Process) -> str:
-        """Such as " (rank 1, node 1)", with only what this server has several of."""
+    def rank_of(self, process: Process) -> int | None:
+        return process.config.rank if self.role in RANKED_ROLES else None
+
+    def locate(self, process: Process) -> str:
         layout = self.config.parallelism
-        parts = [f"replica {self.replica}"] * (self.replica is not None and layout.replicas > 1)
-        parts += [f"rank {process.config.rank}"] * (self.role in RANKED_ROLES and layout.ranks > 1)
-        parts += [f"node {process.node}"] * (layout.nodes > 1)
-        return f" ({', '.join(parts)})" if parts else ""
+        return whereabouts(layout, self.replica, self.rank_of(process), process.node)
+
+
+def whereabouts(layout: Parallelism, replica: int | None, rank: int | None, node: int) -> str:
+    """Such as " (rank 1, node 1)", with only what the server has several of."""
+    parts = [f"replica {replica}"] * (replica is not None and layout.replicas > 1)
+    parts += [f"rank {rank}"] * (rank is not None and layout.ranks > 1)
+    parts += [f"node {node}"] * (layout.nodes > 1)
+    return f" ({', '.join(parts)})" if parts else ""

@@ -55,7 +55,9 @@ class Supervisor:
         self._front, self._ending = crew.front, Ending(crew.front)
         self._blame = blame = Blame(config.supervisor.max_restarts)
         self._replicas = replicas = Replicas(config, crew, blame, self._effects)
-        self._casebook = Casebook(crew.front, self._effects, str(pid), unix_time_at_zero)
+        self._casebook = Casebook(
+            crew.front, self._effects, config.parallelism, str(pid), unix_time_at_zero
+        )
         self._remedies = Remedies(crew, replicas, blame, self._ending)
         self._inquest = Inquest(
             crew, replicas, blame, self._remedies, self._casebook, self._effects
@@ -202,7 +204,7 @@ class Supervisor:
         if now <= child.exit_deadline:
             return
         child.stuck = True
-        where = child.whereabouts(next(each for each in child.processes if not each.exited))
+        where = child.locate(next(each for each in child.processes if not each.exited))
         cause = f"a killed {child.role}{where} does not exit; a driver or a disk is stuck"
         if dispensable:
             log.warning("%s; its successor waits", cause)

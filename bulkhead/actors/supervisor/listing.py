@@ -25,7 +25,7 @@ def _describe(crew: Crew, child: Child) -> Iterator[ActorStatus]:
         yield ActorStatus(
             name=_name(role, turn, process),
             role=role,
-            rank=process.config.rank if role in RANKED_ROLES else None,
+            rank=child.rank_of(process),
             replica=child.replica,
             pid=process.pid,
             state="ready" if ready else "starting",

@@ -57,7 +57,7 @@ class Remedies:
         if by_flashinfer and self._replicas.of(dead).succession.step_down(Rung.ATTENTION_BACKEND):
             log.warning("FlashInfer failed, so Triton attention serves: %r", fault.error)
             return
-        who = f"{Role.EXECUTOR if ranked else dead.role}{dead.whereabouts(cause.process)}"
+        who = f"{Role.EXECUTOR if ranked else dead.role}{dead.locate(cause.process)}"
         if fault.traceback:
             log.error("the %s failed at:\n%s", who, fault.traceback)
         self._ending.shut_down("the server could not start", Exit(f"{who}: {fault.error}"), now)
