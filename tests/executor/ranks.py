@@ -61,7 +61,8 @@ class Line(ThreadPoolExecutor):
     def run(self, function, *arguments):
         def call():
             try:
-                return torch.inference_mode()(function)(*arguments)
+                with torch.inference_mode():
+                    return function(*arguments)
             except Exception:
                 traceback.print_exc()
                 raise
