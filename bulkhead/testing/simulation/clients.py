@@ -1,6 +1,6 @@
 """Clients that know what they should be told, and object at once to anything else."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias
 
 import attrs
@@ -36,6 +36,9 @@ def right_answer(prompt: Sequence[int], sampling: Sampling, stops: Sequence[str]
 @attrs.define(eq=False)
 class Client:
     call: Call
+    _clock: Callable[[], float]
+    called_at: float = 0.0
+    waited_s: float = 0.0
     ending: Ending | None = None
     failure: Failure | None = None
     requests: list[Request] = attrs.field(factory=list)
@@ -43,6 +46,7 @@ class Client:
     _given: list[Answer] = attrs.field(factory=list)
 
     def call_on(self, ledger: Ledger) -> Order:
+        self.called_at = self._clock()
         order = ledger.admit(self.call.prompts, self)
         if self.ending == "failed":
             self.ending = "refused"
@@ -50,7 +54,7 @@ class Client:
 
     def end(self, ending: Ending) -> None:
         assert self.ending is None, f"{self} was {self.ending}, and then {ending}"
-        self.ending = ending
+        self.ending, self.waited_s = ending, self._clock() - self.called_at
 
     def accepted(self, requests: list[Request]) -> None:
         assert self.ending is None and not self.requests, f"{self} was accepted late, or twice"

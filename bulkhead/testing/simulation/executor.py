@@ -1,27 +1,23 @@
-"""An executor that speaks the real one's protocol, over pools that outlive it.
+"""One rank of an executor. It speaks the real one's protocol, over pools that outlive it.
 
 Tokens come from what a row's pages really hold, so a wrong, reused or stale page changes them.
-Unless its context is dead, a dying executor goes on with its steps and copies until it has exited.
+Unless its context is dead, a dying rank goes on with its steps and copies until it has exited.
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from functools import partial
-from random import Random
+from itertools import chain
 from typing import assert_never
 
 import attrs
 
 from bulkhead.actors.supervisor.effects import Spawn
 from bulkhead.messages.base import Role, pack, unpack
-from bulkhead.messages.config import Config
 from bulkhead.messages.faults import Faulted, FaultKind, Inject
 from bulkhead.messages.inboxes import ToExecutor
-from bulkhead.messages.layout import pool_pages, window_tokens
-from bulkhead.messages.lifecycle import HeldMemory, PeerDown, PeerUp, Promote, Ready
+from bulkhead.messages.lifecycle import HeldMemory, PeerDown, PeerUp, Promote, Ready, Rendezvous
 from bulkhead.messages.steps import (
-    NOT_FINITE,
-    RESERVED_PAGE,
     Compile,
     Compiled,
     Offload,
@@ -32,29 +28,13 @@ from bulkhead.messages.steps import (
     Verify,
 )
 from bulkhead.testing.simulation import model
-from bulkhead.testing.simulation.memory import Memory, checksum
-from bulkhead.testing.simulation.rows import Row, Rows, Table
+from bulkhead.testing.simulation.device import Device, Pass
+from bulkhead.testing.simulation.group import JOB_S, Group, Runs
+from bulkhead.testing.simulation.rows import HostCheck, Row, Rows
 from bulkhead.testing.simulation.transfers import Copy, Transfers
-from bulkhead.testing.simulation.world import QUICK_S, Process, World
+from bulkhead.testing.simulation.world import Process, World
 
-JOB_S = 3 * QUICK_S
 STICKY = (FaultKind.ILLEGAL_ACCESS, FaultKind.DEVICE_ASSERT)
-
-
-class Device:
-    """The memory that executors hand on: the main pool, and perhaps a window pool."""
-
-    def __init__(self, config: Config, tokens: int, fill: int) -> None:
-        sizes = zip(("page", "window page"), pool_pages(config, tokens), strict=False)
-        page_size = config.limits.page_size
-        self.pools = [Memory(name, pages + 1, page_size, fill=fill) for name, pages in sizes]
-        self.tokens = tokens
-        self.writer: Executor | None = None
-        self.spoiled = False
-
-    def scribble(self, rng: Random) -> None:
-        for pool in rng.sample(self.pools, rng.randint(1, len(self.pools))):
-            pool.scribble(rng)
 
 
 @attrs.define
@@ -63,42 +43,58 @@ class Job:
     awaited: list[Copy]
     """A step's load, or all the copies that came before a verification."""
     scheduler: int
+    bad_pages: bytes = b""
 
 
 class Executor(Process[ToExecutor]):
-    def __init__(self, world: World, order: Spawn, device: Device, host: Memory | None) -> None:
-        super().__init__(world, order.role, order.epoch)
-        self.device = device
+    def __init__(self, world: World, order: Spawn, device: Device, group: Group) -> None:
+        super().__init__(world, order, group.epoch)
+        self.device, self.group = device, group
         self.loaded = order.memory is None
         """It made the memory itself."""
-        self.spoil_next_step = False
-        self._size = order.config.limits.page_size
-        limits, pools = order.config.limits, device.pools
-        windows = zip(pools, (None, window_tokens(order.config.model)), strict=False)
-        self._rows = Rows(limits, [Table(limits, pool.pages, window) for pool, window in windows])
-        self._transfers = Transfers(world, pools, host)
-        self._host_pages = host.pages if host else 0
-        self._broken = world.scenario.broken_rung in order.config.rungs()
+        self.spoil_next_step = self.dissent = False
+        """With the second, it reports another token than the rest of its stage."""
+        config, pages = order.config, [pool.pages for pool in device.pools]
+        self._host_check, self._rows = HostCheck(config, pages), Rows(config, pages)
+        self._transfers = Transfers(world, device.pools, device.host if config.tiers else None)
+        self._broken = world.scenario.broken_rung in config.rungs()
         self._jobs: deque[Job] = deque()
         self._busy = False
         self._scheduler = 0
         """Counts them, so that none is answered for what an earlier one asked."""
         self._poison: set[int] = set()
-        self._strays = False
+        self._strays = self._called = False
         self._compiling: dict[int, Compile] = {}
         self._matchers: dict[int, Compile] = {}
+
+    @property
+    def step(self) -> Step | None:
+        work = self._jobs[0].work if self._busy else None
+        return work if isinstance(work, Step) else None
+
+    @property
+    def has_context(self) -> bool:
+        return self.device.writer is self
 
     def start(self) -> None:
         if self.device.spoiled and self.world.rng.random() < 0.5:
             self.fault(FaultKind.ILLEGAL_ACCESS)
-        memory = HeldMemory(0, 0, self.device.tokens, tied_head=False, host_pages=self._host_pages)
+        elif self.config.rank == 0 or self._called:
+            if self.config.rank == 0 and self.config.parallelism.ranks > 1:
+                self.send(Role.SUPERVISOR, Rendezvous("", self.epoch))
+            self.group.meet(self.config.rank, self)
+
+    def report_ready(self) -> None:
+        slots = self.device.host.pages if self.device.host else 0
+        memory = HeldMemory(0, 0, self.device.tokens, tied_head=False, host_pages=slots)
         self.send(Role.SUPERVISOR, Ready(memory if self.loaded else None))
 
     def receive(self, message: ToExecutor) -> None:
         if isinstance(message, Step | Verify | Offload):
-            assert self.device.writer is self, "a standby was given work"
+            assert self.has_context, "a standby was given work"
         match message:
             case Step():
+                self._host_check.apply(message)
                 start = partial(self._transfers.start, on_done=self._copied, to_host=False)
                 self._queue(message, [start(message.load)] if message.load else [])
             case Verify():
@@ -109,6 +105,11 @@ class Executor(Process[ToExecutor]):
             case Compile():
                 self._compiling[message.row] = message
                 self.world.within(2 * JOB_S, lambda: self._compile(message))
+            case Rendezvous():
+                assert message.port == self.group.epoch, "a rank is called to another group"
+                self._called = True
+                if self.started:
+                    self.group.meet(self.config.rank, self)
             case Promote():
                 assert self.device.writer is None, "two executors can write to the pool"
                 self.device.writer, self.role = self, Role.EXECUTOR
@@ -124,6 +125,46 @@ class Executor(Process[ToExecutor]):
             case _:
                 assert_never(message)
 
+    def begin(self, step: Step) -> list[Pass]:
+        job, world = self._jobs[0], self.world
+        job.bad_pages = b"".join(map(self._transfers.finish_load, job.awaited))
+        if job.bad_pages:
+            world.note("bad pages loaded")
+        self._take_matchers(step)
+        batch = self._rows.apply(step)
+        passes = [Pass(self.device, self._rows, row, count) for row, count in batch]
+        if self.spoil_next_step:
+            self.spoil_next_step, index = False, world.rng.randrange(len(batch))
+            passes[index].spoil(world.rng, drafted=index < step.drafted)
+        if step.number % self.config.parallelism.ranks == self.config.rank:
+            self._meet_trouble(step, [(self._rows[row], count) for row, count in batch])
+        if not self.running and self.has_context:
+            world.note("write by a dying executor")
+        return passes
+
+    def finish(self, runs: Runs | None) -> None:
+        """A stage before the last has none."""
+        job, step = self._jobs[0], self.step
+        assert step is not None
+        for row, run in zip(unpack(step.rows), runs or (), strict=False):
+            self._rows[row].keep(run)
+        lengths = [len(run) for run in (runs or [])[: step.drafted]]
+        self._host_check.settle(lengths)
+        tokens = [*chain.from_iterable(runs or ())]
+        if tokens and self.dissent:
+            self.world.note("ranks disagree")
+            self.dissent = False
+            tokens[self.world.rng.randrange(len(tokens))] += 1
+        busy_s = self.world.scenario.round_cost if step.drafted else 1.0
+        result = StepFinished(
+            step.number,
+            pack(tokens),
+            bad_pages=job.bad_pages,
+            runs=pack(lengths),
+            busy_s=busy_s if self.world.scenario.round_cost else 0.0,
+        )
+        self._answer(result)
+
     def fault(self, kind: FaultKind, culprits: Iterable[tuple[int, int]] = ()) -> None:
         if self.running:
             self.die(Faulted(kind, f"a simulated {kind}", fenced=kind in STICKY), culprits)
@@ -135,8 +176,11 @@ class Executor(Process[ToExecutor]):
         self._strays = True
         self.fault(kind)
 
+    def exiting(self) -> None:
+        self.group.sever()
+
     def gone(self) -> None:
-        if self.device.writer is self:
+        if self.has_context:
             self.device.writer = None
             self._transfers.stop()
             if self._strays:
@@ -146,6 +190,14 @@ class Executor(Process[ToExecutor]):
         if self._compiling.get(request.row) is request:
             self._matchers[request.row] = request
             self.send(Role.SCHEDULER, Compiled(request.ticket))
+
+    def _take_matchers(self, step: Step) -> None:
+        for each in step.admissions:
+            if each.sampling.grammar:
+                matcher = self._matchers.pop(each.row)
+                output = each.tokens[4 * each.prompt_length :]
+                assert (matcher.grammar, matcher.output) == (each.sampling.grammar, output)
+                self.world.note("grammar")
 
     def _queue(self, work: Verify | Step, awaited: list[Copy]) -> None:
         self._jobs.append(Job(work, awaited, self._scheduler))
@@ -166,102 +218,38 @@ class Executor(Process[ToExecutor]):
     def _go_on(self) -> None:
         if self._jobs and not self._busy and not any(each.left for each in self._jobs[0].awaited):
             self._busy = True
-            self.world.within(JOB_S, self._work)
+            if isinstance(work := self._jobs[0].work, Step):
+                self.group.enter(self)
+            else:
+                self.world.within(JOB_S, self._verify, work)
 
-    def _work(self) -> None:
-        if self.device.writer is not self:
-            return
+    def _answer(self, result: StepFinished | Verified) -> None:
         job, self._busy = self._jobs.popleft(), False
-        work = job.work
-        result = self._run(work, job.awaited) if isinstance(work, Step) else self._verify(work)
-        if job.scheduler == self._scheduler and result is not None:
+        if job.scheduler == self._scheduler:
             self.send(Role.SCHEDULER, result)
-        self._go_on()
+        self.world.within(0, self._go_on)
 
-    def _verify(self, request: Verify) -> Verified | None:
-        if self.device.spoiled:
+    def _verify(self, request: Verify) -> None:
+        device, pages = self.device, unpack(request.pages)
+        if self.has_context and device.spoiled:
             self.fault(FaultKind.ILLEGAL_ACCESS)
-            return None
-        pages = unpack(request.pages)
-        bad = dict.fromkeys(pages[at] for at in self._damaged(0, pages, request))
+        if not self.has_context:
+            return
+        bad = dict.fromkeys(pages[at] for at in device.damaged(0, pages, request))
         if bad:
             self.world.note("bad pages found")
-        if len(self.device.pools) > 1:
-            for at in self._damaged(1, unpack(request.window_pages), request):
+        if len(device.pools) > 1:
+            for at in device.damaged(1, unpack(request.window_pages), request):
                 self.world.note("bad window page found")
                 bad[pages[at]] = None
-        return Verified(pack(bad))
+        self._answer(Verified(pack(bad)))
 
-    def _damaged(self, part: int, pages: Sequence[int], request: Verify) -> Iterator[int]:
-        """The places in the request of those that are bad in this pool."""
-        pool, size, tokens = self.device.pools[part], self._size, unpack(request.tokens)
-        for at, (page, start) in enumerate(zip(pages, unpack(request.positions), strict=True)):
-            held = pool.read(page)
-            expected = tokens[at * size : (at + 1) * size]
-            slots = zip(
-                held.values, held.checksums, expected, range(start, start + size), strict=True
-            )
-            if page != RESERVED_PAGE and any(
-                token >= 0 and recorded != checksum(value, token, position)
-                for value, recorded, token, position in slots
-            ):
-                yield at
-
-    def _run(self, step: Step, loads: list[Copy]) -> StepFinished | None:
-        if bad_pages := b"".join(map(self._transfers.finish_load, loads)):
-            self.world.note("bad pages loaded")
-        for each in step.admissions:
-            if each.sampling.grammar:
-                matcher, output = (
-                    self._matchers.pop(each.row),
-                    each.tokens[4 * each.prompt_length :],
-                )
-                assert (matcher.grammar, matcher.output) == (each.sampling.grammar, output)
-                self.world.note("grammar")
-        batch = self._rows.apply(step)
-        rows = self._rows
-        guilty = [rows[row].sampling for row, count in batch if self._faults_on(rows[row], count)]
+    def _meet_trouble(self, step: Step, batch: list[tuple[Row, int]]) -> None:
+        guilty = [row.sampling for row, count in batch if self._faults_on(row, count)]
         if guilty or (self._broken and len(batch) >= self.world.scenario.broken_rows):
             kind = FaultKind.ILLEGAL_ACCESS if self._broken or step.number % 2 else FaultKind.HANG
             self.fault(kind, [(sampling.seed, sampling.choice) for sampling in guilty])
-            if self.device.writer is not self:
-                return None
-        if not self.running:
-            self.world.note("write by a dying executor")
-        self.world.rng.shuffle(order := list(range(len(batch))))  # as the device may
-        tokens = {index: self._compute(*batch[index]) for index in order}
-        drawn = pack([tokens[index] for index in range(len(batch))])
-        return StepFinished(step.number, drawn, bad_pages=bad_pages)
 
     def _faults_on(self, row: Row, count: int) -> bool:
         poisoned = not self._poison.isdisjoint(row.tokens[: row.prompt_length])
         return poisoned or model.TRAP in row.tokens[row.length : row.length + count]
-
-    def _compute(self, number: int, count: int) -> int:
-        row, size = self._rows[number], self._size
-        start, end = row.length, row.length + count
-        pools = list(zip(self.device.pools, self._rows.tables, strict=True))
-        for pool, table in pools:
-            pool.check("a step", table.between(number, table.first_seen(start), end), writes=False)
-            pool.check("a step", table.between(number, start, end), writes=True)
-        spoil, self.spoil_next_step = self.spoil_next_step, False
-        spoil_kv = spoil and self.world.rng.random() < 0.5
-        held = [pool.gather(table.pages[number])[:start] for pool, table in pools]
-
-        def seen_from(position: int) -> list[int]:
-            if len(held) == 1:
-                return held[0]
-            return model.attended(held[0], held[1][pools[1][1].first_seen(position) :])
-
-        for position, token in enumerate(row.tokens[start:end], start):
-            context = seen_from(position)
-            value = model.NAN if spoil_kv else model.key_value(context, token, row.sampling)
-            for (pool, table), values in zip(pools, held, strict=True):
-                slot = table.pages[number][position // size] * size + position % size
-                pool.values[slot], pool.checksums[slot] = value, checksum(value, token, position)
-                values.append(value)
-        row.length = end
-        drawn = NOT_FINITE if spoil else model.draw(seen_from(end - 1), row.sampling)
-        if row.length == len(row.tokens):
-            row.tokens.append(max(drawn, 0))
-        return drawn

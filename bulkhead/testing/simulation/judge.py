@@ -5,8 +5,8 @@ from collections import Counter
 
 import attrs
 
+from bulkhead.actors.supervisor.core import FRONT
 from bulkhead.gateway.orders import Cause, Failure, cached_by_tier
-from bulkhead.messages.base import Role
 from bulkhead.messages.faults import FaultKind
 from bulkhead.testing.simulation import model
 from bulkhead.testing.simulation.clients import Client
@@ -22,6 +22,8 @@ from bulkhead.testing.simulation.shells import (
 from bulkhead.testing.simulation.world import World
 
 DEATHS_TO_CONVICT = 3
+RECOVERIES_S = 80.0
+"""Outlasts all that a run can meet, but for a node that stays away."""
 
 
 @attrs.frozen
@@ -43,43 +45,72 @@ class Judge:
                 assert tokens >= 0, f"{client} was told of {tokens} cached tokens on the {tier}"
                 if tokens:
                     self._world.note(f"hit: {tier}")
+            self._check_its_wait(client)
         self._check_poison_is_found_quickly()
+        self._check_ranks_are_named()
+        self._check_undisturbed_replicas()
 
     def _check_nothing_is_left(self) -> None:
         server = self._server
         [gateway], [tokenizer] = server.running(GatewayProcess), server.running(TokenizerProcess)
-        [scheduler] = server.running(SchedulerProcess)
         assert gateway.ledger.idle, "something is left in the ledger"
         assert not tokenizer.router.live_requests, "something is left in the router"
-        assert scheduler.scheduler.idle, "something is left in the scheduler"
         for each in server.running(ControllerProcess):
             assert each.controller.idle, "something is left in the cache controller"
         assert server.supervisor.idle, "something is left in the supervisor"
         assert not any(each.roster.waiting for each in server.children.values() if each.running)
-        load = gateway.ledger.replicas.each[0].load
-        assert load == scheduler.scheduler.load, "the gateway's counts are stale"
-        assert load.used_pages == 0, "pages are in use at idle"
-        assert gateway.ledger.status.state == "ready", f"it is {gateway.ledger.status.state}"
+        replicas = gateway.ledger.replicas
+        for replica in replicas.each:
+            if replica.lost:
+                self._check_lost_replica(replica.index, replica.status.reason)
+                continue
+            [scheduler] = server.running(SchedulerProcess, replica.index)
+            assert scheduler.scheduler.idle, "something is left in the scheduler"
+            assert replica.load == scheduler.scheduler.load, "the gateway's counts are stale"
+            assert replica.load.used_pages == 0, "pages are in use at idle"
+            assert replica.status.state == "ready", f"a replica is {replica.status.state}"
+        state = gateway.ledger.status.state
+        assert state == "ready" or 0 < len(replicas.serving) < len(replicas.each), f"it is {state}"
+
+    def _check_lost_replica(self, replica: int, reason: str) -> None:
+        """Every node is back by now, so it must be lost for good."""
+        self._world.note(f"lost: {self._excuse_giving_up(reason, replica)}")
+        left = [e for e in self._server.children.values() if e.replica == replica and not e.exited]
+        held = [owner for owner in self._server.holdings.devices if owner[0] == replica]
+        assert not left and not held, "something is left of a lost replica"
 
     def _excuse_exit(self, error: str | None) -> str:
-        world, ends = self._world, self._world.ends
+        world = self._world
         if error is None:
             assert world.seen["stop"], "the server stopped unasked"
             return "drained"
-        if "restarts" in error:
+        if "restarts" not in error and "no executor" not in error:
+            assert world.ends and not world.seen["ready"], error
+            return "could not start"
+        if not any(f"the {role}" in error for role in FRONT):
+            assert not self._server.undisturbed, "the server stopped with a replica to spare"
+        return self._excuse_giving_up(error, None)
+
+    def _excuse_giving_up(self, reason: str, replica: int | None) -> str:
+        children, world = self._server.children, self._world
+        ends = {k: v for k, v in world.ends.items() if replica in (None, children[k].replica)}
+        ends = {k: v for k, v in ends.items() if v.kind is not FaultKind.NODE_LOST}
+        if "restarts" in reason:
             # One that dies with its promotion on the way is an executor only to the supervisor.
-            roles = [Role.EXECUTOR if e.role is Role.STANDBY else e.role for e in ends.values()]
-            most = max(Counter(roles).values())
-            assert most > world.scenario.config.supervisor.max_restarts, error
+            posts = {
+                end.actor: (isinstance(children[k], Executor) or end.role, children[k].replica)
+                for k, end in ends.items()
+            }
+            most = max(Counter(posts.values()).values())
+            assert most > world.scenario.config.supervisor.max_restarts, reason
             return "budget spent"
-        if "no executor can be started" in error:
-            children = self._server.children.values()
-            _, *reloaders = [c.epoch for c in children if isinstance(c, Executor) and c.loaded]
-            kinds = {ends[epoch].kind for epoch in reloaders if epoch in ends}
-            assert kinds - {FaultKind.KILL, FaultKind.STOPPED}, "it gave up before trying the disk"
-            return "no executor"
-        assert ends and not world.seen["ready"], error
-        return "could not start"
+        assert "no executor can be started" in reason, reason
+        loaders = [each for each in children.values() if isinstance(each, Executor) and each.loaded]
+        first = {each.replica: each.actor for each in reversed(loaders)}
+        reloaders = [each.epoch for each in loaders if each.actor != first[each.replica]]
+        kinds = {ends[epoch].kind for epoch in reloaders if epoch in ends}
+        assert kinds - {FaultKind.KILL, FaultKind.STOPPED}, "it gave up before trying the disk"
+        return "no executor"
 
     def _excuse(self, client: Client, failure: Failure) -> str:
         seen, tokens = self._world.seen, {token for each in client.call.tokens for token in each}
@@ -87,6 +118,9 @@ class Judge:
             assert incident[1] in self._server.incidents, f"{client}: {failure}"
         if failure.cause is Cause.UNAVAILABLE and client.ending == "refused":
             return "turned away"
+        if "no replica can serve" in failure.message:
+            assert seen["node overdue"], f"{client} did not wait for a node: {failure}"
+            return "waited for a node"
         if failure.cause is Cause.UNAVAILABLE:
             hurried = self._world.scenario.config.supervisor.drain_timeout_s < AMPLE_DRAIN_S
             gave_up = self._server.exit and self._server.exit.error
@@ -108,9 +142,13 @@ class Judge:
         incidents = self._server.incidents
         [name] = incidents[incident_id].convicted
         verdicts = self._server.verdicts.values()
-        [end] = [self._world.ends[each.dead] for each in verdicts if each.incident == incident_id]
-        assert not end.culprits, f"{client} was convicted of what another request did"
-        assert end.kind is not FaultKind.STOPPED, f"{client} was convicted of a SIGSTOP"
+        [dead] = [each.dead for each in verdicts if each.incident == incident_id]
+        ends = [end for end in self._world.ends.values() if end.actor == dead]
+        end = self._world.ends[dead + (incidents[incident_id].rank or 0)]
+        guilty = any(each.culprits for each in ends)
+        assert not guilty, f"{client} was convicted of what another request did"
+        blameless = end.kind in (FaultKind.STOPPED, FaultKind.NODE_LOST)
+        assert not blameless, f"{client} was convicted of a fault of kind {end.kind}"
         caught = [i for i in incidents.values() if name in i.requests and i.kind != FaultKind.NAN]
         assert len(caught) >= DEATHS_TO_CONVICT, f"{client} was convicted too soon"
         broken = self._world.scenario.broken_rung
@@ -120,11 +158,50 @@ class Judge:
         """Isolation ends with the attempt, so a death of the scheduler or tokenizer costs more."""
         ends, verdicts = self._world.ends, self._server.verdicts
         replaced_anyway = {dead for dead, verdict in verdicts.items() if not verdict.incident}
-        deaths = Counter(
-            culprit for dead in ends.keys() - replaced_anyway for culprit in ends[dead].culprits
-        )
+        kills = {(end.actor, each) for end in ends.values() for each in end.culprits}
+        deaths = Counter(culprit for actor, culprit in kills if actor not in replaced_anyway)
         for client in self._clients:
             for request in client.requests:
                 caused = deaths[request.sampling.seed, request.sampling.choice]
                 allowed = DEATHS_TO_CONVICT * (request.attempt + 1)
                 assert caused <= allowed, f"{client} killed {caused} executors"
+
+    def _check_its_wait(self, client: Client) -> None:
+        seen, supervisor = self._world.seen, self._world.scenario.config.supervisor
+        losses = seen["node cut off"] + seen["node killed"]
+        longest_s = RECOVERIES_S + losses * supervisor.node_timeout_s
+        assert client.waited_s < longest_s, f"{client} waited {client.waited_s:.0f} s"
+
+    def _check_ranks_are_named(self) -> None:
+        """A rank that only found its collective broken is never named for one that broke it."""
+        for verdict in self._server.verdicts.values():
+            incident = self._server.incidents.get(verdict.incident)
+            if incident is None or incident.rank is None:
+                continue
+            first = next(end for end in self._world.ends.values() if end.actor == verdict.dead)
+            named = self._world.ends.get(verdict.dead + incident.rank)
+            hearsay = incident.kind is FaultKind.COLLECTIVE and first.kind is not incident.kind
+            assert named and not hearsay, f"rank {incident.rank} is named, and did not fail first"
+            if incident.rank:
+                self._world.note("a later rank is named")
+
+    def _check_undisturbed_replicas(self) -> None:
+        """Their requests stay with them, unless the tokenizer is replaced or a suspect moves in."""
+        server = self._server
+        for incident in server.incidents.values():
+            untouched = incident.replica not in server.undisturbed
+            assert untouched or incident.kind is FaultKind.NAN, "an undisturbed replica is blamed"
+        tokenizers = sum(isinstance(each, TokenizerProcess) for each in server.children.values())
+        if tokenizers > 1 or (self._world.seen["isolation"] and self._world.seen["replica lost"]):
+            return
+        attempts = {each.id: each.attempt for client in self._clients for each in client.requests}
+        for replica in server.undisturbed:
+            for scheduler in server.running(SchedulerProcess, replica):
+                moved = [id for id, first in scheduler.attempts.items() if attempts[id] != first]
+                assert not moved, "an undisturbed replica has lost a request"
+                if scheduler.attempts and len(server.undisturbed) < self._replicas:
+                    self._world.note("a replica serves beside a fault")
+
+    @property
+    def _replicas(self) -> int:
+        return self._world.scenario.config.parallelism.replicas

@@ -10,6 +10,7 @@ import attrs
 from bulkhead.messages.base import Message, Role
 from bulkhead.messages.faults import Interrupted, Verdict
 from bulkhead.messages.lifecycle import PeerDown, Promote, Ready, ServerStatus
+from bulkhead.messages.parallelism import Parallelism
 from bulkhead.messages.requests import Decoded, Submit
 from bulkhead.messages.steps import Offload, Offloaded, Step, StepFinished, Verified, Verify
 from bulkhead.messages.tiers import Fetch, Found, Granted, Lookup, Offer, Persist
@@ -33,6 +34,11 @@ class Harm(enum.Enum):
     SCRIBBLE_ON_HOST = enum.auto()
     STICK = enum.auto()
     """The storage actor hangs, and a disk holds it for long after it has been killed."""
+    DISSENT = enum.auto()
+    """One rank draws another token than the rest."""
+    STALL_NODE = enum.auto()
+    CUT_NODE = enum.auto()
+    KILL_NODE = enum.auto()
 
 
 class LoadingStep(Step, frozen=True):
@@ -111,6 +117,14 @@ def draw_mishap(rng: Random, *, tiered: bool) -> Mishap:
     if rng.random() < 0.6:
         return Mishap(harm, role, rng.choice(_FREQUENT_CUES), rng.choice([1, 1, 2, 4, 8, 12]))
     return Mishap(harm, role, rng.choice(_RARE_CUES))
+
+
+def draw_mishaps_of_scale(rng: Random, layout: Parallelism, *, tiered: bool) -> list[Mishap]:
+    """Those that need several ranks, replicas or nodes."""
+    harms = [Harm.DISSENT] * (layout.tp_size > 1) + [Harm.SPOIL_MEMORY] * (layout.replicas > 1)
+    harms += [Harm.STALL_NODE, *[Harm.CUT_NODE, Harm.KILL_NODE] * 2] * (layout.nodes > 1)
+    chosen = rng.choices(harms, k=rng.randint(0, 3)) if harms else []
+    return [attrs.evolve(draw_mishap(rng, tiered=tiered), harm=harm) for harm in chosen]
 
 
 def draw_double_death(rng: Random) -> list[Mishap]:

@@ -61,6 +61,13 @@ def draw(context: list[int], sampling: Sampling) -> int:
     return hash((*context, *noise)) % ORDINARY_TOKENS
 
 
+def combine(draws: list[int]) -> int:
+    """Of ranks that each hold a share of the KV. It is right only if all of theirs are."""
+    if NOT_FINITE in draws:
+        return NOT_FINITE
+    return draws[0] if len(set(draws)) == 1 else hash(tuple(draws)) % ORDINARY_TOKENS
+
+
 def continuation(prompt: Sequence[int], sampling: Sampling) -> list[int]:
     """What an undisturbed request draws, if no stop ends it early."""
     context, output = key_values(prompt, sampling), []

@@ -1,9 +1,12 @@
 """The executor's row tables in plain Python, with every condition of its host check."""
 
+from collections import deque
+
 import attrs
 
 from bulkhead.messages.base import Packed, unpack
-from bulkhead.messages.config import Limits
+from bulkhead.messages.config import Config, Limits
+from bulkhead.messages.layout import window_tokens
 from bulkhead.messages.requests import Sampling
 from bulkhead.messages.steps import RESERVED_PAGE, Step
 
@@ -14,6 +17,11 @@ class Row:
     prompt_length: int
     length: int
     sampling: Sampling
+
+    def keep(self, run: list[int]) -> None:
+        """It has grown by as much, unless this was a chunk of its prompt."""
+        if self.length >= len(self.tokens):
+            self.tokens += [max(token, 0) for token in run]
 
 
 @attrs.define
@@ -32,6 +40,10 @@ class Table:
 
     def between(self, row: int, start: int, end: int) -> list[int]:
         return self.pages[row][start // self.limits.page_size : self.limits.pages_for(end)]
+
+    def slot(self, row: int, position: int) -> int:
+        index, offset = divmod(position, self.limits.page_size)
+        return self.pages[row][index] * self.limits.page_size + offset
 
     def admit(self, row: int, packed: Packed) -> None:
         self.pages[row] = []
@@ -64,12 +76,27 @@ class Table:
         self.pages[row][index : index + 1] = [page]
 
 
-@attrs.define
-class Rows:
-    limits: Limits
-    tables: list[Table]
+def _tables(config: Config, pool_pages: list[int]) -> list[Table]:
     """The main pool's, and the window pool's if there is one."""
-    _rows: dict[int, Row] = attrs.field(factory=dict)
+    windows = zip(pool_pages, (None, window_tokens(config.model)), strict=False)
+    return [Table(config.limits, pages, window) for pages, window in windows]
+
+
+def _edit(tables: list[Table], step: Step) -> None:
+    for each in step.admissions:
+        window_pages = each.pages if each.window_pages is None else each.window_pages
+        for table, pages in zip(tables, (each.pages, window_pages), strict=False):
+            table.admit(each.row, pages)
+    for table, edits in zip(tables, (step.page_edits, step.window_edits), strict=False):
+        table.edit(edits)
+
+
+class Rows:
+    """On the device, which comes to a step when those before it are done."""
+
+    def __init__(self, config: Config, pool_pages: list[int]) -> None:
+        self.tables = _tables(config, pool_pages)
+        self._rows: dict[int, Row] = {}
 
     def __getitem__(self, row: int) -> Row:
         return self._rows[row]
@@ -78,27 +105,63 @@ class Rows:
         """Each row of the batch, with how many tokens it computes."""
         for each in step.admissions:
             tokens = unpack(each.tokens).tolist()
-            assert 0 <= each.row < self.limits.rows, "no such row"
-            assert min(tokens) >= 0, "no such token"
-            assert len(tokens) <= self.limits.context_tokens, "a request is longer than the context"
-            assert 0 <= each.computed < len(tokens), "a request has nothing to compute"
             self._rows[each.row] = Row(tokens, each.prompt_length, each.computed, each.sampling)
-            window_pages = each.pages if each.window_pages is None else each.window_pages
-            for table, pages in zip(self.tables, (each.pages, window_pages), strict=False):
-                table.admit(each.row, pages)
-        for table, edits in zip(self.tables, (step.page_edits, step.window_edits), strict=False):
-            table.edit(edits)
-        return self._check(unpack(step.rows).tolist(), unpack(step.counts).tolist())
+        _edit(self.tables, step)
+        inputs = unpack(step.inputs)
+        for row, token in zip(inputs[::2], inputs[1::2], strict=True):
+            self[row].tokens[self[row].length :] = [token]
+        batch = list(zip(unpack(step.rows), unpack(step.counts), strict=True))
+        for row, count in batch[step.drafted :]:
+            known = len(self[row].tokens)
+            assert self[row].length + count <= known, "a row computes tokens that it does not have"
+        return batch
 
-    def _check(self, rows: list[int], counts: list[int]) -> list[tuple[int, int]]:
-        limits = self.limits
+
+@attrs.define
+class Bounds:
+    """Of a row's length once the steps that have arrived are done."""
+
+    admitted: int
+    lower: int
+    upper: int
+
+
+class HostCheck:
+    """On the host, which sees a step as it arrives, and must allow for any fate of each draft."""
+
+    def __init__(self, config: Config, pool_pages: list[int]) -> None:
+        self.config, self.tables = config, _tables(config, pool_pages)
+        self.bounds: dict[int, Bounds] = {}
+        self._drafts: deque[list[tuple[Bounds, int]]] = deque()
+
+    def apply(self, step: Step) -> None:
+        limits = self.config.limits
+        for each in step.admissions:
+            tokens = unpack(each.tokens)
+            assert 0 <= each.row < limits.rows, "no such row"
+            assert min(tokens) >= 0, "no such token"
+            assert len(tokens) <= limits.context_tokens, "a request is longer than the context"
+            assert 0 <= each.computed < len(tokens), "a request has nothing to compute"
+            self.bounds[each.row] = Bounds(len(tokens), each.computed, each.computed)
+        _edit(self.tables, step)
+        rows, counts = unpack(step.rows), unpack(step.counts)
         assert 0 < len(rows) == len(set(rows)), "a step has no rows, or one of them twice"
         assert min(counts) > 0 and sum(counts) <= limits.step_tokens, "a step has too many tokens"
-        batch = list(zip(rows, counts, strict=True))
-        spans = [(row, self[row].length, self[row].length + count) for row, count in batch]
-        for row, _, end in spans:
-            assert end <= limits.context_tokens, "a row outgrows the context"
-            assert end <= len(self[row].tokens), "a row computes tokens that it does not have"
+        batch = [(self.bounds[row], count) for row, count in zip(rows, counts, strict=True)]
+        spans = [(row, e.lower, e.upper + n) for row, (e, n) in zip(rows, batch, strict=True)]
+        assert all(end <= limits.context_tokens for *_, end in spans), "a row outgrows the context"
         for table in self.tables:
             table.check(spans)
-        return batch
+        for index, (bounds, count) in enumerate(batch):
+            if drafted := index < step.drafted:
+                assert 2 <= count <= self.config.block, "no such block"
+                assert bounds.lower + 1 >= bounds.admitted, "a row drafts over its prompt"
+            bounds.lower += 1 if drafted else count
+            bounds.upper += count
+        self._drafts.append(batch[: step.drafted])
+
+    def settle(self, runs: list[int]) -> None:
+        """The oldest step is done."""
+        for (bounds, count), run in zip(self._drafts.popleft(), runs, strict=True):
+            bounds.lower += run - 1
+            bounds.upper -= count - run

@@ -11,6 +11,7 @@ from bulkhead.testing.simulation import model
 from bulkhead.testing.simulation.clients import Client
 from bulkhead.testing.simulation.executor import Executor
 from bulkhead.testing.simulation.judge import Judge
+from bulkhead.testing.simulation.nodes import Nodes
 from bulkhead.testing.simulation.saboteur import Saboteur
 from bulkhead.testing.simulation.scenario import STORM_EVERY, Scenario
 from bulkhead.testing.simulation.server import Server
@@ -45,8 +46,8 @@ class Run:
     def __init__(self, world: World) -> None:
         self._world = world
         self._server = Server(world)
-        self._saboteur = Saboteur(world, self._server)
-        self._clients = [Client(call) for call in world.scenario.calls]
+        self._saboteur = Saboteur(world, self._server, Nodes(world, self._server))
+        self._clients = [Client(call, lambda: world.now) for call in world.scenario.calls]
         self._harm_start = world.rng.random() < 0.04
         """Seldom, because a death before the server has been ready ends the run."""
         self._status = ServerStatus("starting")
@@ -62,10 +63,12 @@ class Run:
             if world.step():
                 continue
             # Nothing is on its way. All that may rightly wait for the clock is a dispensable actor.
+            waiting = [rank.epoch for rank in server.running(Executor) if rank.step]
+            assert not waiting, f"ranks {waiting} are left in a collective"
             assert not any(client.ending is None for client in self._clients), "the server is stuck"
             if self._crew_is_complete():
                 break
-            assert world.now < LONGEST_QUIET_S, "an actor is never replaced"
+            assert quiet_s < LONGEST_QUIET_S, "an actor is never replaced"
             world.at(world.now + quiet_s, server.tick)
             quiet_s *= 2
         else:
@@ -73,12 +76,22 @@ class Run:
         Judge(world, server, self._clients).check()
 
     def _crew_is_complete(self) -> bool:
+        states = enumerate(each.state for each in self._status.replicas)
+        return all(self._is_complete(replica) for replica, state in states if state != "lost")
+
+    def _is_complete(self, replica: int) -> bool:
         config, running = self._world.scenario.config, self._server.running
-        tiers = None if Rung.CACHE_TIERS in self._status.degraded else config.tiers
-        return (
-            len(running(Executor)) > config.supervisor.standbys
-            and len(running(ControllerProcess)) == bool(tiers)
-            and len(running(StorageProcess)) == bool(tiers and tiers.storage)
+        ranks, layout = running(Executor, replica), config.parallelism
+        if len(ranks) <= config.supervisor.standbys * layout.ranks:
+            return False
+        tiers, nodes = ranks[0].config.tiers, len(layout.by_node(replica))
+        controllers, storages = (
+            running(ControllerProcess, replica),
+            running(StorageProcess, replica),
+        )
+        return (len(controllers), len(storages)) == (
+            bool(tiers),
+            nodes if tiers and tiers.storage else 0,
         )
 
     def _watch(self, message: Message) -> None:
@@ -98,6 +111,8 @@ class Run:
             world.note("ladder: down" if status.degraded > before.degraded else "ladder: up")
         if Rung.CACHE_TIERS in set(before.degraded) - set(status.degraded):
             world.note("tiers back on")
+        if any(replica.state == "lost" for replica in status.replicas):
+            world.note("replica lost")
         if status.state == "failing" != before.state:
             world.note("failing")
         if status.state not in ("starting", "draining") and not world.seen["ready"]:

@@ -6,8 +6,16 @@ from typing import Literal, Self, get_args
 import attrs
 from msgspec.structs import replace
 
-from bulkhead.messages.config import Config, Rung, StorageConfig, TiersConfig, WritePolicy
+from bulkhead.messages.config import (
+    Config,
+    Rung,
+    SpeculationConfig,
+    StorageConfig,
+    TiersConfig,
+    WritePolicy,
+)
 from bulkhead.messages.model import LocalAttention
+from bulkhead.messages.parallelism import Parallelism
 from bulkhead.testing.configs import make_config
 from bulkhead.testing.simulation.calls import Call, Traffic
 from bulkhead.testing.simulation.mishaps import (
@@ -16,6 +24,7 @@ from bulkhead.testing.simulation.mishaps import (
     draw_double_death,
     draw_mishap,
     draw_mishap_in_mid_transfer,
+    draw_mishaps_of_scale,
 )
 
 AMPLE_RESTARTS = 1000
@@ -24,8 +33,19 @@ AMPLE_DRAIN_S = 1000.0
 WINDOW_SHARE = 0.4
 """Of seeds, those whose model has sliding-window layers."""
 
+SPREAD_SHARE = 0.4
+"""Of seeds, those with several ranks or replicas."""
+
+DRAFT_SHARE = 0.35
+"""Of seeds without a pipeline, those that speculate."""
+
 STORM_EVERY = 4
 """Every so many seeds, one is a storm."""
+
+
+_SHAPES = [(2, 1, 1), (2, 1, 1), (1, 2, 1), (1, 4, 1), (2, 2, 1), (1, 1, 2), (1, 1, 3), (2, 1, 2)]
+_SHAPES += [(1, 2, 2), (1, 3, 2)]
+"""Tensor-parallel size, stages and replicas."""
 
 
 @attrs.frozen(kw_only=True)
@@ -48,6 +68,12 @@ class Scenario:
     """Of prompts, those whose pages are in storage from the start."""
     storage_failure_share: float
     """How often storage is as slow as it may be; how often it fails; how often it loses a page."""
+    noticing_share: float
+    """How often a rank in a broken collective gets an error, rather than waiting."""
+    draft_quality: float
+    """How often a drafted token is right, if those before it were."""
+    round_cost: float
+    """In plain steps, as executors report it. With 0 they measure nothing."""
 
     @classmethod
     def draw(cls, rng: Random) -> Self:
@@ -69,6 +95,8 @@ class Scenario:
             guilty_share=rng.choice([0, 0, 0.15, 0.3]),
         )
         mishaps = [draw_mishap(rng, tiered=tiered) for _ in range(rng.choice([0, 1, 2, 3, 5, 8]))]
+        for each in draw_mishaps_of_scale(rng, config.parallelism, tiered=tiered):
+            mishaps.insert(rng.randint(0, len(mishaps)), each)
         mishaps += draw_double_death(rng) if rng.random() < 0.04 else []
         return cls(
             config=config,
@@ -83,6 +111,9 @@ class Scenario:
             exit_s=0.01,
             stored_share=rng.choice([0, 0.3, 0.8]),
             storage_failure_share=rng.choice([0, 0, 0.05, 0.3]),
+            noticing_share=rng.choice([0, 0.7, 1]),
+            draft_quality=rng.choice([0, 0.5, 0.9, 1]),
+            round_cost=rng.choice([0, 0, 1.3, 4]),
         )
 
     @classmethod
@@ -117,6 +148,8 @@ class Scenario:
             else draw_mishap(rng, tiered=True)
             for _ in range(rng.randint(3, 7))
         ]
+        for each in draw_mishaps_of_scale(rng, config.parallelism, tiered=True):
+            mishaps.insert(rng.randint(0, len(mishaps)), each)
         return cls(
             config=config,
             pool_tokens=config.limits.page_size * int(pages * rng.choice([1, 1, 1.5])),
@@ -128,6 +161,9 @@ class Scenario:
             exit_s=rng.choice([0.01, 0.2, 0.2]),
             stored_share=rng.choice([0.3, 0.8]),
             storage_failure_share=rng.choice([0, 0, 0.05]),
+            noticing_share=0.7,
+            draft_quality=0.5,
+            round_cost=0,
         )
 
 
@@ -135,14 +171,22 @@ def _config(rng: Random, context: int) -> Config:
     policies: list[Literal["fcfs", "lpm"]] = ["fcfs", "lpm"]
     window = rng.choice([1, 2, 3, 4, 5, 8, 13] if context < 100 else [7, 16, 50])
     local = LocalAttention(kind="window", tokens=window, layers=(0,))
-    return make_config(
-        model={"local": local if rng.random() < WINDOW_SHARE else None},
+    layout = _layout(rng) if rng.random() < SPREAD_SHARE else Parallelism()
+    drafts = layout.stages == 1 and rng.random() < DRAFT_SHARE
+    frugal = rng.random() < (0.05 if layout.replicas == 1 else 0.2)
+    config = make_config(
+        parallelism=layout,
+        model={
+            "layers": max(2, layout.stages),
+            "local": local if rng.random() < WINDOW_SHARE else None,
+        },
         limits={
             "context_tokens": context,
             "page_size": rng.choice([1, 2, 3, 4, 8] if context < 100 else [4, 7, 16]),
             "rows": rng.choice([1, 2, 3, 4, 8]),
             "prefill_tokens": rng.choice([2, 5, 8, 16, 64] if context < 100 else [24, 64, 256]),
-            "steps_in_flight": rng.randint(1, 3),
+            "steps_in_flight": rng.randint(1, layout.stages + 2),
+            "block": rng.choice([2, 3, 4, 8]) if drafts else 1,
         },
         gateway={"max_queued_requests": rng.choice([6, 64, 64, 64])},
         scheduler={"policy": rng.choice(policies), "prefix_cache": rng.random() < 0.8},
@@ -153,10 +197,23 @@ def _config(rng: Random, context: int) -> Config:
         },
         supervisor={
             "standbys": rng.randint(0, 2),
-            "max_restarts": rng.randint(0, 3) if rng.random() < 0.05 else AMPLE_RESTARTS,
+            "max_restarts": rng.randint(0, 3) if frugal else AMPLE_RESTARTS,
             "drain_timeout_s": rng.choice([0.01, AMPLE_DRAIN_S, AMPLE_DRAIN_S]),
             "crash_dump_folder": rng.choice([None, "dumps"]),
+            "node_timeout_s": rng.choice([0.1, 100.0]),
         },
+    )
+    return replace(config, speculation=SpeculationConfig() if drafts else None)
+
+
+def _layout(rng: Random) -> Parallelism:
+    tp_size, stages, replicas = rng.choice(_SHAPES)
+    ranks = tp_size * stages * replicas
+    return Parallelism(
+        tp_size=tp_size,
+        stage_layers=(1,) * stages if stages > 1 else (),
+        replicas=replicas,
+        nodes=rng.choice([nodes for nodes in range(1, 5) if ranks % nodes == 0]),
     )
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter, deque
+from collections.abc import Iterable
 
 from bulkhead.actors.cache_controller.core import CacheController
 from bulkhead.actors.scheduler.core import Scheduler
@@ -25,13 +26,14 @@ from bulkhead.messages.requests import (
     Encode,
     Encoded,
     Generate,
+    RequestId,
     Submit,
 )
 from bulkhead.messages.steps import RESERVED_PAGE
 from bulkhead.testing.simulation import model
 from bulkhead.testing.simulation.clients import Client
 from bulkhead.testing.simulation.scenario import AMPLE_DRAIN_S
-from bulkhead.testing.simulation.world import End, Process, World
+from bulkhead.testing.simulation.world import Process, World
 
 UNNAMED_CULPRIT = (-1, 0)
 """Only deaths of executors are counted against each request."""
@@ -39,7 +41,7 @@ UNNAMED_CULPRIT = (-1, 0)
 
 class GatewayProcess(Process[ToGateway]):
     def __init__(self, world: World, order: Spawn, backlog: deque[Client]) -> None:
-        super().__init__(world, order.role, order.epoch)
+        super().__init__(world, order)
         self.ledger = Ledger(order.config, order.epoch)
         self._backlog = backlog
         self._clients: list[Client] = []
@@ -72,12 +74,12 @@ class GatewayProcess(Process[ToGateway]):
             self._owes_drained = False
             self.send(Role.SUPERVISOR, Drained())
 
-    def halt(self, end: End | None) -> None:
-        super().halt(end)
+    def halt(self, kind: FaultKind | None, culprits: Iterable[tuple[int, int]] = ()) -> None:
+        super().halt(kind, culprits)
         patient = self.world.scenario.config.supervisor.drain_timeout_s == AMPLE_DRAIN_S
         for client in self._clients:
             if client.ending is None:
-                assert end or not patient, "a healthy gateway was ended with a reply unwritten"
+                assert kind or not patient, "a healthy gateway was ended with a reply unwritten"
                 client.end("dropped")
 
     def _hang_up(self, client: Client, order: Order) -> None:
@@ -89,7 +91,7 @@ class GatewayProcess(Process[ToGateway]):
 
 class TokenizerProcess(Process[ToTokenizer]):
     def __init__(self, world: World, order: Spawn) -> None:
-        super().__init__(world, order.role, order.epoch)
+        super().__init__(world, order)
         self.router = Router(model.Speller())
 
     def start(self) -> None:
@@ -112,14 +114,18 @@ class TokenizerProcess(Process[ToTokenizer]):
 
 class SchedulerProcess(Process[ToScheduler]):
     def __init__(self, world: World, order: Spawn) -> None:
-        super().__init__(world, order.role, order.epoch)
+        super().__init__(world, order)
         self.scheduler = Scheduler(order.config)
+        self.attempts: dict[RequestId, int] = {}
+        """The first that it was given of each request."""
         self._depth = order.config.limits.steps_in_flight
 
     def start(self) -> None:
         self.send(Role.SUPERVISOR, Ready())
 
     def receive(self, message: ToScheduler) -> None:
+        if isinstance(message, Submit):
+            self.attempts.setdefault(message.id, message.attempt)
         if isinstance(message, Submit) and _holds(message, model.SCHEDULER_BANE):
             self.fault(FaultKind.EXCEPTION, [UNNAMED_CULPRIT])
         else:
@@ -135,7 +141,7 @@ class SchedulerProcess(Process[ToScheduler]):
 
 class ControllerProcess(Process[ToCacheController]):
     def __init__(self, world: World, order: Spawn) -> None:
-        super().__init__(world, order.role, order.epoch)
+        super().__init__(world, order)
         assert order.memory is not None
         self.controller = CacheController(order.config, order.memory.host_pages)
         self._alarm = math.inf

@@ -10,7 +10,7 @@ from random import Random
 from typing import assert_never
 
 from bulkhead.actors.supervisor.effects import Spawn
-from bulkhead.messages.base import Message, Role, pack, unpack
+from bulkhead.messages.base import Epoch, Message, Role, pack, unpack
 from bulkhead.messages.inboxes import ToStorage
 from bulkhead.messages.layout import PageLayout
 from bulkhead.messages.lifecycle import PeerDown, PeerUp, Ready
@@ -63,10 +63,12 @@ def _chain(
 
 
 class StorageProcess(Process[ToStorage]):
-    def __init__(self, world: World, order: Spawn, host: Memory, backend: Backend) -> None:
-        super().__init__(world, order.role, order.epoch)
-        self._host, self._backend = host, backend
-        self._exited = False
+    def __init__(
+        self, world: World, order: Spawn, actor: Epoch, hosts: list[Memory], backend: Backend
+    ) -> None:
+        """It has the host tier of each of its replica's ranks on its node."""
+        super().__init__(world, order, actor)
+        self.hosts, self._backend = hosts, backend
         assert order.config.tiers and order.config.tiers.storage
         self._io_timeout_s = order.config.tiers.storage.io_timeout_s
 
@@ -94,8 +96,8 @@ class StorageProcess(Process[ToStorage]):
                 assert_never(message)
 
     def gone(self) -> None:
-        self._exited = True
-        self._host.release_all(self)
+        for host in self.hosts:
+            host.release_all(self)
 
     def _fails(self) -> bool:
         return self.world.rng.random() < self.world.scenario.storage_failure_share
@@ -111,21 +113,23 @@ class StorageProcess(Process[ToStorage]):
         assert len(slots) == len(request.keys), "a fetch has not one slot for each page"
         contents = [self._backend.pages[key] for key in request.keys[:count]]
         contents += [self._backend.blank] * (len(slots) - count)
-        moves = [partial(self._host.write, *each) for each in zip(slots, contents, strict=True)]
+        pages = list(zip(slots, contents, strict=True))
+        moves = [partial(host.write, *each) for each in pages for host in self.hosts]
         self._copy(slots, moves, lambda: Fetched(request.ticket, count), writes=True)
 
     def _persist(self, request: Persist) -> None:
         slots, damaged, taken = unpack(request.slots), [], not self._fails()
 
         def move(index: int) -> None:
-            info, page = request.pages[index], self._host.read(slots[index])
-            if not page.passes(unpack(info.tokens), info.position):
+            info, shares = request.pages[index], [host.read(slots[index]) for host in self.hosts]
+            if not all(share.passes(unpack(info.tokens), info.position) for share in shares):
                 self.world.note("damaged slot kept from storage")
                 damaged.append(slots[index])
                 return
-            assert page == self._backend.right.get(info.key), "a wrong page reached storage"
+            right = self._backend.right.get(info.key)
+            assert all(share == right for share in shares), "a wrong page reached storage"
             if taken:
-                self._backend.pages[info.key] = page
+                self._backend.pages[info.key] = shares[0]
 
         assert len(slots) == len(request.pages), "a persist has not one slot for each page"
         moves = [partial(move, index) for index in range(len(slots))]
@@ -141,18 +145,20 @@ class StorageProcess(Process[ToStorage]):
         *,
         writes: bool,
     ) -> None:
-        claim = self._host.claim(self, "a fetch" if writes else "a persist", slots, writes=writes)
+        purpose = "a fetch" if writes else "a persist"
+        claims = {host: host.claim(self, purpose, slots, writes=writes) for host in self.hosts}
         left = list(moves)
 
         def make(move: Callable[[], None]) -> None:
-            if self._exited:
+            if self.exited:
                 return
             move()
             left.remove(move)
             if not self.running:
                 self.world.note("copy by a dying storage actor")
             if not left:
-                self._host.release(claim)
+                for host, claim in claims.items():
+                    host.release(claim)
                 self.send(Role.CACHE_CONTROLLER, answer())
 
         pace_s = self._io_timeout_s if self._fails() else self.world.copy_s()

@@ -6,12 +6,15 @@ import math
 import signal
 from collections import Counter
 from collections.abc import Callable, Iterable
+from functools import partial
 from random import Random
 from typing import Generic, Protocol, TypeAlias
 
 import attrs
 
 from bulkhead.actors.roster import M, Roster
+from bulkhead.actors.supervisor.core import FRONT
+from bulkhead.actors.supervisor.effects import Spawn
 from bulkhead.messages.base import SUPERVISOR_EPOCH, Epoch, Message, Outgoing, Role
 from bulkhead.messages.faults import Faulted, FaultKind
 from bulkhead.testing.simulation.scenario import Scenario
@@ -33,6 +36,8 @@ class End:
     """Why a process really died, for comparison with whom the server blames."""
 
     role: Role
+    actor: Epoch
+    """Of the first process of its group."""
     kind: FaultKind
     culprits: frozenset[tuple[int, int]] = frozenset()
     """The seed and choice of each request that caused it."""
@@ -45,14 +50,20 @@ class World:
     trace: Trace | None
     on_delivery: Callable[[Message], None] = lambda _: None
     on_exit: Callable[[Epoch, int], None] = lambda *_: None
-    on_death: Callable[[Role], None] = lambda _: None
+    on_death: Callable[[Epoch], None] = lambda _: None
     now: float = 0.0
     inboxes: dict[Epoch, Inbox] = attrs.field(factory=dict)
     ends: dict[Epoch, End] = attrs.field(factory=dict)
+    """In the order in which they came."""
+    nodes: dict[Epoch, int] = attrs.field(factory=lambda: {SUPERVISOR_EPOCH: 0})
+    severed: dict[int, int] = attrs.field(factory=dict)
+    """The nodes that nothing reaches or leaves, each with the number of the link it lost."""
     seen: Counter[str] = attrs.field(factory=Counter)
     _agenda: list[tuple[float, int, Callable[..., None], tuple[object, ...]]] = attrs.Factory(list)
     _order: "itertools.count[int]" = attrs.field(factory=itertools.count)
     _last_arrivals: dict[tuple[Epoch, Epoch], float] = attrs.field(factory=dict)
+    _links: Counter[int] = attrs.field(factory=Counter)
+    _stalls: dict[int, float] = attrs.field(factory=dict)
     _cut_off: dict[Epoch, float] = attrs.field(factory=dict)
 
     def at(self, time: float, action: Callable[..., None], *arguments: object) -> None:
@@ -80,7 +91,23 @@ class World:
         delay_s = random() * (SLOW_S if random() < self.scenario.slow_share else QUICK_S)
         arrival = max(self.now + delay_s, self._last_arrivals.get((sender, to), 0.0))
         self._last_arrivals[sender, to] = arrival
-        self.at(arrival, self._arrive, sender, to, message)
+        arrive = partial(self._arrive, sender, to, message)
+        self.carry({self.nodes[sender], self.nodes[to]}, arrival, arrive)
+
+    def carry(self, nodes: set[int], arrival: float, action: Callable[[], None]) -> None:
+        """Over the links that these nodes have now, if they last until then."""
+        if nodes == {0}:
+            self.at(arrival, action)
+        elif nodes.isdisjoint(self.severed):
+            self.at(arrival, self._cross, {node: self._links[node] for node in nodes}, action)
+
+    def sever(self, node: int) -> int:
+        self._links[node] += 1
+        self.severed[node] = self._links[node]
+        return self._links[node]
+
+    def stall(self, node: int, seconds: float) -> None:
+        self._stalls[node] = max(self.now + seconds, self._stalls.get(node, 0.0))
 
     def copy_s(self) -> float:
         """Draws the time within which all the pages of a copy arrive."""
@@ -90,6 +117,12 @@ class World:
     def cut_off(self, sender: Epoch) -> None:
         """Loses what a killed process had not yet flushed."""
         self._cut_off.setdefault(sender, self.now + self.rng.choice([0, QUICK_S / 2, math.inf]))
+
+    def _cross(self, links: dict[int, int], action: Callable[[], None]) -> None:
+        if (until := max(self._stalls.get(node, 0.0) for node in links)) > self.now:
+            self.at(until, self._cross, links, action)
+        elif all(self._links[node] == link for node, link in links.items()):
+            action()
 
     def _arrive(self, sender: Epoch, to: Epoch, message: Message) -> None:
         if to in self.inboxes and self.now <= self._cut_off.get(sender, math.inf):
@@ -102,14 +135,18 @@ class World:
 class Process(Generic[M]):
     """Stands in for `Mailbox` and `Actor.live`."""
 
-    def __init__(self, world: World, role: Role, epoch: Epoch) -> None:
-        self.world, self.role, self.epoch = world, role, epoch
+    def __init__(self, world: World, order: Spawn, actor: Epoch | None = None) -> None:
+        self.world, self.role, self.epoch = world, order.role, order.epoch
+        self.config, self.actor = order.config, actor or order.epoch
+        self.node = node_of(order)
+        self.replica = None if order.role in FRONT else order.config.replica
         self.roster: Roster[M] = Roster()
         self.started = False
         self.running = True
+        self.exited = False
         self.exit_s = world.scenario.exit_s
         self._exiting = False
-        world.inboxes[epoch] = self
+        world.inboxes[self.epoch] = self
         world.at(world.now + world.rng.uniform(*START_S), self._start)
 
     def start(self) -> None:
@@ -150,26 +187,33 @@ class Process(Generic[M]):
             self._exit(-signal.SIGSEGV)
         else:
             self.send(Role.SUPERVISOR, last_words)
-        self.halt(End(self.role, last_words.kind, frozenset(culprits)))
+        self.halt(last_words.kind, culprits)
 
     def freeze(self) -> None:
-        self.halt(End(self.role, FaultKind.STOPPED))
+        self.halt(FaultKind.STOPPED)
         found = Faulted(FaultKind.STOPPED, "the process is stopped")
         self.world.post(self.epoch, SUPERVISOR_EPOCH, found)  # as `Liveness` would, in its name
 
     def kill(self, *, from_outside: bool = False) -> None:
         if self.running:
             self.world.cut_off(self.epoch)
-            self.halt(End(self.role, FaultKind.KILL) if from_outside else None)
+            self.halt(FaultKind.KILL if from_outside else None)
         self._exit(-signal.SIGKILL)
 
-    def halt(self, end: End | None) -> None:
-        """`end` is None if the supervisor chose to replace it."""
+    def halt(self, kind: FaultKind | None, culprits: Iterable[tuple[int, int]] = ()) -> None:
+        """`kind` is None if a supervisor chose to end it."""
         self.running = False
-        if end is not None:
-            self.world.ends[self.epoch] = end
-            self.world.note(f"death: {self.role}" + ("" if self.started else ", starting"))
-            self.world.on_death(self.role)
+        if kind is not None:
+            self.record_end(kind, culprits)
+
+    def record_end(self, kind: FaultKind, culprits: Iterable[tuple[int, int]] = ()) -> None:
+        end = End(self.role, self.actor, kind, frozenset(culprits))
+        self.world.ends.setdefault(self.epoch, end)
+        self.world.note(f"death: {self.role}" + ("" if self.started else ", starting"))
+        self.world.on_death(self.epoch)
+
+    def exiting(self) -> None:
+        """Its sockets close, some time before it is reaped."""
 
     def gone(self) -> None:
         """Its last moment."""
@@ -186,9 +230,16 @@ class Process(Generic[M]):
     def _exit(self, status: int) -> None:
         if not self._exiting:
             self._exiting = True
+            self.world.within(self.exit_s, self.exiting)
             self.world.within(self.exit_s, self._reap, status)
 
     def _reap(self, status: int) -> None:
         self.gone()
-        del self.world.inboxes[self.epoch]
-        self.world.on_exit(self.epoch, status)
+        self.exiting()
+        self.exited, world = True, self.world
+        del world.inboxes[self.epoch]
+        world.carry({self.node}, world.now, partial(world.on_exit, self.epoch, status))
+
+
+def node_of(order: Spawn) -> int:
+    return order.config.node if order.role in (Role.STANDBY, Role.STORAGE) else 0

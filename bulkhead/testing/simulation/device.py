@@ -1,0 +1,85 @@
+"""One rank's memory, which its executors hand on, and what a step does to it."""
+
+from collections.abc import Iterator, Sequence
+from random import Random
+
+from bulkhead.messages.base import unpack
+from bulkhead.messages.config import Config
+from bulkhead.messages.layout import pool_pages
+from bulkhead.messages.steps import NOT_FINITE, RESERVED_PAGE, Verify
+from bulkhead.testing.simulation import model
+from bulkhead.testing.simulation.memory import Memory, checksum
+from bulkhead.testing.simulation.rows import Rows
+
+
+class Device:
+    def __init__(self, config: Config, tokens: int, host_pages: int, fill: int) -> None:
+        sizes = zip(("page", "window page"), pool_pages(config, tokens), strict=False)
+        self._size = size = config.limits.page_size
+        self.pools = [Memory(name, pages + 1, size, fill=fill) for name, pages in sizes]
+        """The main one, and perhaps a window pool."""
+        self.host = Memory("slot", host_pages, size, len(self.pools)) if config.tiers else None
+        self.tokens = tokens
+        self.writer: object = None
+        self.spoiled = False
+
+    def scribble(self, rng: Random) -> None:
+        for pool in rng.sample(self.pools, rng.randint(1, len(self.pools))):
+            pool.scribble(rng)
+
+    def damaged(self, part: int, pages: Sequence[int], request: Verify) -> Iterator[int]:
+        """The places in the request of those that are bad in this pool."""
+        pool, size, tokens = self.pools[part], self._size, unpack(request.tokens)
+        for at, (page, start) in enumerate(zip(pages, unpack(request.positions), strict=True)):
+            held = pool.read(page)
+            expected = tokens[at * size : (at + 1) * size]
+            slots = zip(
+                held.values, held.checksums, expected, range(start, start + size), strict=True
+            )
+            if page != RESERVED_PAGE and any(
+                token >= 0 and recorded != checksum(value, token, position)
+                for value, recorded, token, position in slots
+            ):
+                yield at
+
+
+class Pass:
+    """One row's way through one rank's layers, a token at a time, from what its pages hold."""
+
+    def __init__(self, device: Device, rows: Rows, number: int, count: int) -> None:
+        self.row, self._number = rows[number], number
+        self._pools = list(zip(device.pools, rows.tables, strict=True))
+        start, end = self.row.length, self.row.length + count
+        for pool, table in self._pools:
+            pool.check("a step", table.between(number, table.first_seen(start), end), writes=False)
+            pool.check("a step", table.between(number, start, end), writes=True)
+        self._held = [pool.gather(table.pages[number])[:start] for pool, table in self._pools]
+        self._kv_spoiled_from = self._spoiled_from = end
+
+    def spoil(self, rng: Random, *, drafted: bool) -> None:
+        """Its logits are not finite, from some line on, and perhaps nor is its KV."""
+        start, end = self.row.length, self._spoiled_from
+        self._spoiled_from = rng.randrange(start, end) if drafted else start
+        self._kv_spoiled_from = rng.choice([self._spoiled_from, end])
+
+    def compute(self, token: int) -> None:
+        position = len(self._held[0])
+        value = model.key_value(self._seen_from(position), token, self.row.sampling)
+        if position >= self._kv_spoiled_from:
+            value = model.NAN
+        for (pool, table), values in zip(self._pools, self._held, strict=True):
+            slot = table.slot(self._number, position)
+            pool.values[slot], pool.checksums[slot] = value, checksum(value, token, position)
+            values.append(value)
+
+    def draw(self) -> int:
+        """After the last token computed, as if the other ranks held the same."""
+        if (position := len(self._held[0]) - 1) >= self._spoiled_from:
+            return NOT_FINITE
+        return model.draw(self._seen_from(position), self.row.sampling)
+
+    def _seen_from(self, position: int) -> list[int]:
+        if len(self._held) == 1:
+            return self._held[0]
+        first = self._pools[1][1].first_seen(position)
+        return model.attended(self._held[0], self._held[1][first:])
