@@ -61,11 +61,10 @@ def serve(config: Config, secret: bytes) -> int:
 
     with on_ray.connected() as ip:
         config = replace(config, cluster=replace(config.cluster, host=config.cluster.host or ip))
-        with (
-            open_hub(config, secret) as hub,
-            on_ray.other_nodes(config, _flags_for_others(config, *hub.address), secret),
-        ):
-            return actor.serve(config, hub)
+        with open_hub(config, secret) as hub:
+            flags = _flags_for_others(config, *hub.address)
+            with on_ray.other_nodes(config, flags, secret, hub.has_ever_joined):
+                return actor.serve(config, hub)
 
 
 def _flags_for_others(config: Config, ip: str, port: int) -> list[str]:

@@ -116,6 +116,9 @@ class Hub:
         nursery.start_soon(self._switchboard.guard)
         nursery.start_soon(self._run)
 
+    def has_ever_joined(self, node: int) -> bool:
+        return node in self._incarnations
+
     def spawn(self, order: Spawn) -> None:
         if session := self._members.get(order.config.node):
             session.epochs.add(order.epoch)

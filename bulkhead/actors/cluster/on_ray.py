@@ -9,14 +9,13 @@ import os
 import signal
 import subprocess
 import sys
-import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import Any
 
 import ray
+from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -26,7 +25,7 @@ log = logging.getLogger(__name__)
 
 PLACEMENT_S = 60.0
 """Long enough for a job that has just ended to let go."""
-RESTART_PAUSE_S = 1.0
+POLL_S = 1.0
 TETHER = "bulkhead.actors.cluster.tether"
 
 
@@ -37,7 +36,7 @@ class Berth:
         return os.environ.get("CUDA_VISIBLE_DEVICES")
 
     def run(self, flags: list[str], secret: bytes, folder: str) -> str:
-        """Returns only if the node was refused from the first, with its reason."""
+        """Until the node's supervisor ends, and says why. If this actor dies, Ray calls again."""
         command = [sys.executable, "-P", "-m", TETHER, str(os.getpid()), "serve", *flags]
         with subprocess.Popen(
             [*command, "--cluster-secret-file", "/dev/stdin"],
@@ -52,10 +51,8 @@ class Berth:
             for line in node.stderr:
                 last = line.decode(errors="replace").rstrip()
                 print(last, file=sys.stderr, flush=True)  # Ray shows it on node 0
-        if node.returncode > 0 and not ray.get_runtime_context().was_current_actor_reconstructed:
-            return last
-        time.sleep(RESTART_PAUSE_S)
-        os._exit(1)  # Ray starts the actor again, and repeats this call
+        last = last.removeprefix("bulkhead serve: ")
+        return last if node.returncode > 0 else f"it ended with status {node.returncode}"
 
 
 @contextmanager
@@ -66,7 +63,7 @@ def connected() -> Iterator[str]:
         raise StartError("RAY_ADDRESS must be the HOST:PORT of a cluster that this machine is in")
     try:
         ray.init(address, logging_level=logging.WARNING)
-    except (ConnectionError, RuntimeError, ValueError) as error:
+    except (ConnectionError, RayError, RuntimeError, ValueError) as error:
         raise StartError(
             f"cannot join a Ray cluster at {address!r}; run `ray start` on this machine first, or "
             f"set RAY_ADDRESS: {error}"
@@ -78,8 +75,10 @@ def connected() -> Iterator[str]:
 
 
 @contextmanager
-def other_nodes(config: Config, flags: Sequence[str], secret: bytes) -> Iterator[None]:
-    """`flags` are those of every other node, but for its rank. If one is refused, all stop."""
+def other_nodes(
+    config: Config, flags: Sequence[str], secret: bytes, has_ever_joined: Callable[[int], bool]
+) -> Iterator[None]:
+    """`flags` are those of every other node, but for its rank. If one cannot join, all stop."""
     parallelism, on_gpus = config.parallelism, config.executor.device == "cuda"
     last_gpu = config.executor.gpu_id + (parallelism.node_ranks - 1) * parallelism.gpu_step
     gpus = last_gpu + 1 if on_gpus else 0
@@ -95,24 +94,43 @@ def other_nodes(config: Config, flags: Sequence[str], secret: bytes) -> Iterator
     if own and (visible := ray.get(own.visible_gpus.remote())):
         os.environ["CUDA_VISIBLE_DEVICES"] = visible
 
-    refusals: list[str] = []
-    serving = True
-
-    def give_up(node: int, run: Future[str]) -> None:
-        if serving:
-            refusals.append(f"node {node} cannot start: {run.exception() or run.result()}")
-            os.kill(os.getpid(), signal.SIGTERM)
-
     berths = {node: berth(node) for node in range(1, parallelism.nodes)}
-    for node, actor in berths.items():
-        run = actor.run.remote([*flags, "--node-rank", str(node)], secret, os.getcwd())
-        run.future().add_done_callback(partial(give_up, node))
+    refusals: list[str] = []
+    over = threading.Event()
+
+    def start(node: int) -> Any:
+        return berths[node].run.remote([*flags, "--node-rank", str(node)], secret, os.getcwd())
+
+    def keep_running() -> None:
+        runs = {node: start(node) for node in berths}
+        while not over.wait(POLL_S):
+            for node, run in runs.items():
+                if (why := _ending(run)) is None:
+                    continue
+                if not has_ever_joined(node):
+                    refusals.append(f"node {node} cannot start: {why}")
+                    os.kill(os.getpid(), signal.SIGTERM)
+                    return
+                runs[node] = start(node)
+
+    thread = threading.Thread(target=keep_running)
+    thread.start()
     try:
         yield
     finally:
-        serving = False
-    if refusals:
-        raise StartError(refusals[0])
+        over.set()
+        thread.join()
+        for actor in berths.values():
+            ray.kill(actor)
+        if refusals:
+            raise StartError(refusals[0])
+
+
+def _ending(run: Any) -> str | None:
+    try:
+        return str(ray.get(run)) if ray.wait([run], timeout=0)[0] else None
+    except RayError as error:
+        return str(error)
 
 
 def _reserve(nodes: int, gpus: int) -> PlacementGroup:
