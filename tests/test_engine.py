@@ -148,3 +148,23 @@ def test_the_manuals_example(smollm, tmp_path):
     output = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
     paris, counting = output.split(" four")
     assert (paris[:6], counting) == (" Paris", ", five,\n")
+
+
+def test_replicas_that_speculate_give_the_same_tokens(engine, folder):
+    prompts, settings = [[5, 6, 7] * 4, [8, 9] * 6], GREEDY | {"max_new_tokens": 24}
+    flags = FLAGS | {"dp_size": 2, "speculative_algorithm": "NGRAM", "standby": 0}
+    flags["disable_speculative_backoff"] = True
+    with Engine(folder, state_dir=folder / "state", **flags) as spread:
+        results = spread.generate(input_ids=prompts, sampling_params=settings)
+    plain = engine.generate(input_ids=prompts, sampling_params=settings)
+    for result, expected in zip(results, plain, strict=True):
+        assert result["output_ids"] == expected["output_ids"]
+        assert result["meta_info"]["spec_verify_ct"] > 0
+        assert "spec_verify_ct" not in expected["meta_info"]
+
+
+def test_several_machines_are_refused_and_a_partition_may_be_a_list(folder):
+    with pytest.raises(ValueError, match="one machine"):
+        Engine(folder, nnodes=2, **FLAGS)
+    flags = {"model_path": folder, "pp_size": 2, "pp_layer_partition": [1, 1], **FLAGS}
+    assert engine_module._configure(flags).parallelism.stage_layers == (1, 1)

@@ -141,12 +141,17 @@ def _configure(flags: Mapping[str, object]) -> Config:
         flag = f"--{name.replace('_', '-')}"
         if isinstance(value, Mapping):
             value = _as_json(value).decode()
+        elif name == "pp_layer_partition" and isinstance(value, list | tuple):
+            value = ",".join(map(str, value))
         if value is not None and value is not False:
             words.append(flag if value is True else f"{flag}={value}")
     parser = _Parser()
     serve.add_arguments(parser)
+    arguments = parser.parse_args(words)
+    if arguments.nnodes > 1:
+        raise ValueError("nnodes: an engine runs on one machine; use `bulkhead serve` for several")
     try:
-        return resolve_flags(parser.parse_args(words))
+        return resolve_flags(arguments)
     except StartError as error:
         raise ValueError(str(error)) from None
 
