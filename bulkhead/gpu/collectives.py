@@ -60,7 +60,8 @@ def open_store(address: str) -> tuple[dist.Store, Rendezvous]:
 
 
 def reach_store(place: Rendezvous) -> dist.Store:
-    return _guarded(dist.TCPStore, place.host, place.port, timeout=PATIENCE)  # type: ignore[no-any-return]
+    store: dist.Store = _guarded(dist.TCPStore, place.host, place.port, timeout=PATIENCE)
+    return store
 
 
 class Collectives(Group):

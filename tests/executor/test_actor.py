@@ -7,11 +7,17 @@ import sys
 from contextlib import asynccontextmanager
 
 import pytest
+import torch
+import trio
+from msgspec.structs import replace
 
 from bulkhead.actors.executor.actor import EXECUTOR
+from bulkhead.gpu.collectives import Collectives, open_store
+from bulkhead.gpu.startup import Startup
 from bulkhead.messages.base import Role, pack, unpack
 from bulkhead.messages.faults import Faulted, FaultKind, Inject
 from bulkhead.messages.lifecycle import PeerUp, Promote, Ready, StartRefused
+from bulkhead.messages.parallelism import Parallelism
 from bulkhead.messages.requests import Sampling
 from bulkhead.messages.steps import NOT_FINITE, Admission, Step, StepFinished, Verified, Verify
 from bulkhead.testing import make_config, run_actor
@@ -109,6 +115,34 @@ async def test_a_fault_is_reported_by_its_kind(kind):
         fault = await stage.supervisor.expect(Faulted)
     assert fault.kind == kind
     assert "injection.py" in fault.traceback
+
+
+@pytest.mark.parametrize("peer", ["gone", "stuck"])
+async def test_a_rank_that_another_fails_reports_the_collective(monkeypatch, peer):
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)  # it would outlast the test
+    patience = {"watchdog_timeout_s": 1 if peer == "stuck" else 300}
+    config = make_config(parallelism=Parallelism(tp_size=2), supervisor=patience)
+    (store, place), (ours, theirs) = open_store("127.0.0.1"), socket.socketpair()
+
+    def start_the_first_rank():
+        group = Collectives(config, store, place.host)
+        Startup(config, join=lambda: group).load()
+        return group
+
+    with ours, theirs:
+        descriptors = (os.dup(theirs.fileno()),)
+        async with run_actor(EXECUTOR, replace(config, rank=1), descriptors=descriptors) as stage:
+            stage.supervisor.send(place)
+            group = await trio.to_thread.run_sync(start_the_first_rank)
+            await stage.supervisor.expect(Ready)
+            stage.supervisor.send(Promote())
+            if peer == "gone":
+                group._across = None  # which closes its sockets
+            stage.add_peer(Role.SCHEDULER).send(first_step(number=5))
+            fault = await stage.supervisor.expect(Faulted)
+    group._across = None
+    assert (fault.kind, fault.step) == (FaultKind.COLLECTIVE, 5)
+    assert ("PeerLost" if peer == "gone" else "outlasted") in fault.error
 
 
 async def test_logits_that_are_not_finite_give_no_token():

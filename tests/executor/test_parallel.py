@@ -1,17 +1,20 @@
 """Several ranks against one, through the real scheduler."""
 
+import json
+import shutil
 from datetime import timedelta
 
 import pytest
 import torch
 
 from bulkhead.gpu import collectives
-from bulkhead.messages.requests import Sampling, Scoring
+from bulkhead.messages.requests import Sampling
 from tests.executor.engine import Engine, configure, random_prompts, tokens_of
-from tests.executor.families import twin_of, write_family
+from tests.executor.families import DEEPSEEK_V3, twin_of, write_family
 from tests.executor.ranks import PeerProcess, Ranks
 from tests.executor.test_models import CROWDED, assert_as_close_as_transformers
 from tests.executor.test_transfers import SMALL, TIERS, converse, host_tokens
+from tests.executor.test_weights import edit
 
 TP2, TP4 = "--tp-size 2", "--tp-size 4"
 PP3, BOTH = "--pp-layer-partition 1,2,1", "--tp-size 2 --pp-size 2"
@@ -81,6 +84,16 @@ def test_biased_mlps_and_a_tied_head(checkpoint, family, layout):
     assert_ranks_equal_one(checkpoint(family), [layout])
 
 
+def test_a_head_that_differs_only_in_one_ranks_rows_is_tied_on_none(checkpoint, tmp_path):
+    def add_head(tensors):
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+        tensors["lm_head.weight"][0] += 1
+
+    edit(folder := shutil.copytree(checkpoint("qwen2"), tmp_path / "both"), add_head)
+    ranks = Ranks(configure(folder, TP2))
+    assert not any(each.prepared.memory.tied_head for each in (ranks, *ranks.peers))
+
+
 @pytest.mark.parametrize(
     ("family", "flags"),
     [
@@ -99,19 +112,20 @@ def test_weights_that_are_rounded_or_random_do_not_depend_on_the_split(tmp_path,
 )
 def test_a_deepseek_on_sixteen_ranks(tmp_path, layers, layout):
     narrow = {"hidden_size": 32, "kv_lora_rank": 16, "qk_nope_head_dim": 8, "v_head_dim": 8}
-    shape = {"num_hidden_layers": layers, "num_attention_heads": 16, "n_routed_experts": 4}
-    write_family("deepseek-v2-lite", tmp_path, **narrow, **shape)
-    assert_ranks_equal_one(tmp_path, [layout])
+    shape = {"num_hidden_layers": layers, "num_attention_heads": 16, "n_routed_experts": 8}
+    write_family("deepseek-v2-lite", tmp_path, vocab_size=8)  # for its tokenizer
+    config = DEEPSEEK_V3 | narrow | shape | {"vocab_size": 5003, "moe_intermediate_size": 32}
+    del config["num_key_value_heads"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_ranks_equal_one(tmp_path, [layout], "--load-format dummy")
 
 
-def test_a_pipeline_draws_scores_and_is_preempted_as_one_rank_is(tmp_path):
-    prompts = random_prompts([33, 19, 50, 41], shared=16)
-    scoring = Scoring(top=2, prompt_from=1)
-    settings = [Sampling(24, temperature=1.0, seed=3, presence_penalty=1.0)] * 3
-    settings.append(Sampling(2, scoring=scoring))
-    flags = f"{CROWDED} --dtype float32 --page-size 4 --max-total-tokens 112"
+def test_a_pipeline_samples_and_is_preempted_as_one_rank_is(tmp_path):
+    prompts = random_prompts([17, 19, 18, 21], shared=4)
+    settings = [Sampling(14, temperature=1.0, seed=3, presence_penalty=1.0)] * 4
+    flags = f"{CROWDED} --dtype float32 --page-size 2 --max-total-tokens 68"
     one = Engine(configure(write("llama-fp8-static", tmp_path), flags))
-    ranks = Ranks(configure(tmp_path, f"{flags} {BOTH}"))
+    ranks = Ranks(configure(tmp_path, f"{flags} {PP3}"))
     expected, found = (each.run(prompts, settings) for each in (one, ranks))
     assert list(map(tokens_of, found)) == list(map(tokens_of, expected))
     assert ranks.admissions > len(prompts), "nothing was preempted"

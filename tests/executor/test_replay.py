@@ -7,10 +7,13 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from bulkhead.actors.supervisor import records
+from bulkhead.cli import replay as command
 from bulkhead.cli.main import main
 from bulkhead.gpu.replay import replay
 from bulkhead.kernels.bundle import Kernels
+from bulkhead.messages.config import SpeculationConfig
 from bulkhead.messages.faults import CrashDump, FaultKind, ReplayPoint
+from bulkhead.messages.parallelism import Parallelism
 from tests.executor.engine import configure
 
 FORMAT_1 = Path(__file__).with_name("format-1.dump.json")
@@ -72,6 +75,40 @@ def test_an_illegal_access_is_placed_even_if_it_ends_the_process(
         "fault injection",
         "illegal_access",
     )
+
+
+@pytest.mark.parametrize(
+    ("flags", "layer", "inner", "said"),
+    [
+        ([], 1, 48, "Rank 3 of 4 runs alone"),
+        (["--rank", "0"], 0, 48, "Rank 0"),
+        (["--whole"], 0, 96, ""),
+    ],
+)
+def test_of_a_group_one_rank_runs_or_the_whole_model(
+    tmp_path, monkeypatch, capsys, flags, layer, inner, said
+):
+    def fragile(gate_up):
+        if len(gate_up) == 1 + 5:
+            raise IndexError(gate_up.shape[1] // 2)
+        return silu_mul(gate_up)
+
+    config, silu_mul = stored().config, Kernels.silu_mul
+    config = msgspec.structs.replace(
+        config,
+        parallelism=Parallelism(tp_size=2, stage_layers=(1, 1), replicas=2),
+        rank=3,
+        limits=msgspec.structs.replace(config.limits, block=4),
+        speculation=SpeculationConfig(),
+    )
+    (path := tmp_path / "dump.json").write_bytes(msgspec.json.encode(stored(config=config)))
+    monkeypatch.setattr(Kernels, "silu_mul", staticmethod(fragile))
+    monkeypatch.setattr(command, "_locate", lambda dump, _: outcome(dump))
+    assert main(["replay", str(path), "--json", *flags]) == 0
+    printed = capsys.readouterr()
+    point = json.loads(printed.out)
+    assert (point["layer"], point["error"]) == (f"layers.{layer}.mlp", f"IndexError: {inner}")
+    assert said in printed.err and "Nothing is drafted" in printed.err
 
 
 def test_a_file_that_is_no_dump_is_refused(tmp_path, capsys):

@@ -27,6 +27,13 @@ def test_a_compile_is_excused_up_to_the_ceiling():
     assert seconds_until_alarm(0.01, compiling_s=900) == 300.25
 
 
+def test_a_rank_that_waits_for_others_is_slower_to_complain_than_one_that_is_stuck():
+    watchdog, job = Watchdog(300), object()
+    alarms = [watchdog.tick(job, 1, 0.01, compiling=False, peers_s=0.5) for _ in range(17)]
+    assert alarms == [None] * 16 + ["a step had waited 16.0 s for other ranks"]
+    assert watchdog.tick(job, 1, 0.01, compiling=False) is None, "the wait counted against it"
+
+
 def test_each_job_starts_afresh():
     watchdog = Watchdog(300)
     assert not any(watchdog.tick(job, 1, 0, compiling=False) for job in "aaabbbccc")

@@ -72,6 +72,7 @@ class Executor:
         self._matchers = Matchers(config)
         self._worker = Worker(prepared, self._matchers)
         self._steps, self._offloads = Line(config.limits.steps_in_flight), Line()
+        self._results: deque[Result] = deque(maxlen=config.limits.steps_in_flight + 4)
         self._to_launch, self._queued = trio.open_memory_channel[Job](math.inf)
 
     async def serve(self) -> None:
@@ -116,10 +117,17 @@ class Executor:
             if isinstance(job.work, Verify):  # its answer frees all that a dead scheduler had lent
                 job.estimate_s = sum(each.estimate_s for each in self._offloads.unfinished)
                 await self._offloads.drain_unwanted()
-            launch = partial(self._worker.launch, job)
-            result = await _call(self._device, self._config, launch, job.step)
+            result = await _call(self._device, self._config, partial(self._launch, job), job.step)
             log.debug("launched %s %s", type(job.work).__name__, job.step or "")
             self._steps.to_collect.send_nowait((job, result))
+
+    def _launch(self, job: Job) -> Result:
+        """Old results are dropped here, where the device has only just proved to be sound.
+
+        They hold pinned memory. If that is freed after a fault, torch aborts before we can report.
+        """
+        self._results.append(result := self._worker.launch(job))
+        return result
 
     async def _collect_results(self, line: Line, thread: PinnedThread) -> None:
         if self._config.executor.device == "cuda":  # or it would make a context on GPU 0
@@ -189,14 +197,19 @@ async def _meet(mailbox: Mailbox[ToExecutor], launch: Launch) -> Callable[[], Gr
     if config.parallelism.ranks == 1:
         return Group
     if config.rank == 0:
-        store, place = collectives.open_store(address)
+        store, place = await trio.to_thread.run_sync(collectives.open_store, address)
         mailbox.send(Role.SUPERVISOR, place)
         return lambda: collectives.Collectives(config, store, address)
-    while True:  # nothing else is meant for a rank that is not ready
+    place = await _hear_rendezvous(mailbox)
+    return lambda: collectives.Collectives(config, collectives.reach_store(place), address)
+
+
+async def _hear_rendezvous(mailbox: Mailbox[ToExecutor]) -> Rendezvous:
+    """Nothing else is meant for a rank that is not ready."""
+    while True:
         for message in await anext(mailbox):
             if isinstance(message, Rendezvous):
-                reach = partial(collectives.reach_store, message)
-                return lambda: collectives.Collectives(config, reach(), address)
+                return message
 
 
 def _prepare(launch: Launch, join: Callable[[], Group]) -> Prepared:
