@@ -5,26 +5,33 @@ import re
 import pytest
 from msgspec.structs import replace
 
+from bulkhead.actors import quorum
 from bulkhead.actors.cache_controller.core import CacheController
 from bulkhead.actors.cache_controller.searches import Searches
 from bulkhead.actors.roster import Roster
-from bulkhead.actors.scheduler import core
+from bulkhead.actors.scheduler import core, planner
 from bulkhead.actors.scheduler.audit import CacheAudit
 from bulkhead.actors.scheduler.loads import Loads
 from bulkhead.actors.scheduler.pages import Pages
 from bulkhead.actors.scheduler.planner import Planner
 from bulkhead.actors.scheduler.request import Phase, Request
+from bulkhead.actors.scheduler.results import Commit
 from bulkhead.actors.scheduler.seating import Seating
 from bulkhead.actors.scheduler.tiers import TierLink
 from bulkhead.actors.scheduler.windows import WindowPages
+from bulkhead.actors.supervisor.child import Cause, Child, State
 from bulkhead.actors.supervisor.core import Supervisor
+from bulkhead.actors.supervisor.crew import Crew, Squad
+from bulkhead.actors.supervisor.replicas import Replicas
 from bulkhead.actors.supervisor.tiers import Tiers
 from bulkhead.actors.tokenizer.router import Router
+from bulkhead.gateway.dispatch import Dispatch
 from bulkhead.messages.base import Role, pack
 from bulkhead.messages.faults import Faulted
-from bulkhead.messages.steps import Verify
+from bulkhead.messages.lifecycle import PeerDown
+from bulkhead.messages.steps import Verified, Verify
 from bulkhead.testing import SimulationFailed, simulate
-from bulkhead.testing.simulation import scenario
+from bulkhead.testing.simulation import mishaps, scenario
 from bulkhead.testing.simulation.scenario import STORM_EVERY
 
 
@@ -35,6 +42,13 @@ def objects(seed, objection):
         assert str(failure).startswith(f"seed {seed}: ")
         return re.search(objection, str(failure))
     return False
+
+
+@pytest.fixture(autouse=True)
+def one_plain_rank(monkeypatch):
+    """Seeds are quicker so. Tests that need more say so."""
+    monkeypatch.setattr(scenario, "SPREAD_SHARE", 0)
+    monkeypatch.setattr(scenario, "DRAFT_SHARE", 0)
 
 
 def wrap(monkeypatch, owner, method, wrapper):
@@ -209,6 +223,141 @@ def keep_a_dead_schedulers_slots(monkeypatch):
     monkeypatch.setattr(Searches, "release_all", lambda _: None)
 
 
+def draft_past_the_context_limit(monkeypatch):
+    def find_block(original, seating, request, block):
+        limits, seating._limits = seating._limits, replace(seating._limits, context_tokens=10**6)
+        count, seating._limits = original(seating, request, block), limits
+        return count
+
+    wrap(monkeypatch, Seating, "find_block", find_block)
+
+
+def count_on_the_drafts_in_flight_being_rejected(monkeypatch):
+    def find_block(original, seating, request, block):
+        planned, request.planned = request.planned, request.computed
+        count, request.planned = original(seating, request, block), planned
+        return max(1, count)
+
+    wrap(monkeypatch, Seating, "find_block", find_block)
+
+
+def slide_the_window_by_drafts_in_flight(monkeypatch):
+    def publish(original, commit, request):
+        original(commit, request)
+        if windows := commit._seating.pages.windows:
+            windows.slide(request.lease, request.computed + request.decoding)
+
+    wrap(monkeypatch, Commit, "_publish", publish)
+
+
+def give_a_run_past_its_end(monkeypatch):
+    def accept(original, request, run, *more):
+        output = original(request, run, *more)
+        return replace(output, tokens=run) if output.finish else output
+
+    wrap(monkeypatch, Request, "accept", accept)
+
+
+def look_for_nan_only_at_the_start_of_a_run(monkeypatch):
+    def salvage(original, commit, request, run, *more):
+        original(commit, request, [run[0], *(max(token, 0) for token in run[1:])], *more)
+
+    wrap(monkeypatch, Commit, "_salvage", salvage)
+    monkeypatch.setitem(mishaps._HARMS, mishaps.Harm.NAN, 1000)
+
+
+def take_back_a_drafts_pages_without_a_word(monkeypatch):
+    def take_back(original, seating):
+        sent = {request: (request.pages_sent, request.runway) for request in seating.seated}
+        taken = original(seating)
+        for request, before in sent.items():
+            request.pages_sent, request.runway = before
+        return taken
+
+    wrap(monkeypatch, Seating, "_take_back_draft_pages", take_back)
+
+
+def send_a_pipeline_no_inputs(monkeypatch):
+    monkeypatch.setattr(planner, "_inputs", lambda _: [])
+
+
+def hear_only_the_ranks_that_draw(monkeypatch):
+    wrap(
+        monkeypatch, quorum, "_merge_steps", lambda merge, all: merge([e for e in all if e.tokens])
+    )
+
+
+def hear_only_one_ranks_verification(monkeypatch):
+    def merge(original, parts):
+        return parts[0] if isinstance(parts[0], Verified) else original(parts)
+
+    wrap(monkeypatch, quorum, "_merge", merge)
+
+
+def overlook_ranks_that_disagree(monkeypatch):
+    monkeypatch.setattr(quorum, "_agreed_tokens", lambda ours, _: ours.tokens)
+
+
+def keep_the_ranks_of_a_dead_scheduler(monkeypatch):
+    def retire(original, crew, child):
+        executor = crew.squad_of(child).ready(Role.EXECUTOR)
+        if child.role is not Role.SCHEDULER or executor is None:
+            return original(crew, child)
+        ranks, executor.processes = executor.processes, executor.processes[:1]
+        was_ready = child.state is State.READY
+        original(crew, child)
+        executor.processes = ranks
+        return crew.send(ranks[1:] * was_ready, PeerDown(child.role, child.epoch))
+
+    wrap(monkeypatch, Crew, "retire", retire)
+
+
+def believe_the_first_rank_to_complain(monkeypatch):
+    def cause_of_death(child, _):
+        return next((Cause(*each) for each in child.faults.items()), None)
+
+    monkeypatch.setattr(Child, "cause_of_death", cause_of_death)
+
+
+def take_one_ranks_fence_for_all(monkeypatch):
+    def note(original, child, *arguments):
+        original(child, *arguments)
+        for process in child.processes:
+            process.fenced = any(each.fenced for each in child.processes)
+
+    wrap(monkeypatch, Child, "note", note)
+
+
+def count_on_the_memory_of_a_node_that_was_killed(monkeypatch):
+    def joined(original, supervisor, node, _, now):
+        original(supervisor, node, True, now)
+
+    wrap(monkeypatch, Supervisor, "node_joined", joined)
+
+
+def wait_for_a_node_for_ever(monkeypatch):
+    monkeypatch.setattr(Replicas, "stop_waiting", lambda *_: None)
+
+
+def stand_every_replica_down_with_one(monkeypatch):
+    def retire_all(squad, *roles):
+        for child in squad.crew.children:
+            if child.role in roles and child.state is not State.STOPPING:
+                squad.crew.retire(child)
+
+    monkeypatch.setattr(Squad, "retire_all", retire_all)
+
+
+def move_every_replicas_requests_when_one_scheduler_dies(monkeypatch):
+    def recall(original, dispatch, death, now):
+        original(dispatch, death, now)
+        for request in dispatch._requests.values():
+            if request.handed_over:
+                dispatch._take_back(request)
+
+    wrap(monkeypatch, Dispatch, "recall", recall)
+
+
 @pytest.mark.parametrize(
     ("plant", "objection"),
     [
@@ -262,3 +411,46 @@ def test_the_seeds_with_a_window_catch(plant, objection, monkeypatch):
     plant(monkeypatch)
     monkeypatch.setattr(scenario, "WINDOW_SHARE", 1)
     assert any(objects(seed, objection) for seed in range(1000))
+
+
+@pytest.mark.parametrize(
+    ("plant", "objection"),
+    [
+        (draft_past_the_context_limit, "outgrows the context|page table is too long"),
+        (count_on_the_drafts_in_flight_being_rejected, "a row outgrows"),
+        (slide_the_window_by_drafts_in_flight, "wrong tokens|lacks a page of its window"),
+        (give_a_run_past_its_end, r"wrong tokens|Output\(.*\) after \d+"),
+        (look_for_nan_only_at_the_start_of_a_run, "wrong tokens"),
+        (take_back_a_drafts_pages_without_a_word, "wrong tokens|written twice"),
+    ],
+)
+def test_the_seeds_with_drafts_catch(plant, objection, monkeypatch):
+    plant(monkeypatch)
+    monkeypatch.setattr(scenario, "DRAFT_SHARE", 1)
+    assert any(objects(seed, objection) for seed in range(2000) if seed % STORM_EVERY)
+
+
+TENSORS, STAGES, REPLICAS = (2, 1, 1), (1, 2, 1), (1, 1, 2)
+
+
+@pytest.mark.parametrize(
+    ("plant", "shape", "objection"),
+    [
+        (send_a_pipeline_no_inputs, STAGES, "tokens that it does not have"),
+        (hear_only_the_ranks_that_draw, STAGES, "wrong tokens"),
+        (hear_only_one_ranks_verification, TENSORS, "wrong tokens"),
+        (overlook_ranks_that_disagree, TENSORS, "wrong tokens"),
+        (keep_the_ranks_of_a_dead_scheduler, TENSORS, "left in a collective|different steps"),
+        (believe_the_first_rank_to_complain, TENSORS, "did not fail first"),
+        (take_one_ranks_fence_for_all, TENSORS, "two executors can write"),
+        (count_on_the_memory_of_a_node_that_was_killed, TENSORS, "memory that is not held"),
+        (wait_for_a_node_for_ever, TENSORS, r"waited \d+ s"),
+        (stand_every_replica_down_with_one, REPLICAS, "an undisturbed replica is touched"),
+        (move_every_replicas_requests_when_one_scheduler_dies, REPLICAS, "has lost a request"),
+    ],
+)
+def test_the_seeds_with_several_ranks_catch(plant, shape, objection, monkeypatch):
+    plant(monkeypatch)
+    monkeypatch.setattr(scenario, "SPREAD_SHARE", 1)
+    monkeypatch.setattr(scenario, "SHAPES", [shape])
+    assert any(objects(seed, objection) for seed in range(2000))

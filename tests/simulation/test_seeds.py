@@ -1,12 +1,14 @@
 import os
 import subprocess
 import sys
-from collections import Counter
+from collections import Counter, deque
 
+import numpy as np
 import torch
 
 from bulkhead.actors.cache_controller.index import HostIndex
 from bulkhead.actors.scheduler.core import Scheduler
+from bulkhead.actors.scheduler.governor import Governor
 from bulkhead.actors.scheduler.pages import Pages
 from bulkhead.actors.scheduler.seating import Seating
 from bulkhead.actors.scheduler.tiers import TierLink
@@ -37,6 +39,11 @@ PATHS = [
     *("damaged slot kept from storage", "page lost from storage", "prefetch timed out"),
     *("tiers back on", "host eviction", "lent page evicted", "copies outlive their controller"),
     *("bad window page found", "window page evicted", "match backs off"),
+    *("draft rejected", "whole block accepted", "block shrunk", "draft pages taken back"),
+    *("drafts given up", "ranks disagree", "a later rank is named", "replica lost for good"),
+    *(f"node {fate}" for fate in ["stalled", "cut off", "killed", "overdue"]),
+    *(f"node back {when}" for when in ["unmissed", "early", "late"]),
+    *("client: waited for a node", "a replica serves beside a fault", "lost: budget spent"),
 ]
 
 
@@ -90,6 +97,9 @@ def test_every_seed_holds_and_together_they_reach_every_path(monkeypatch):
     spy(WindowPages, "grow", "window page evicted", before=lambda it, *_: not it._free, after=bool)
     spy(Pages, "resumable", "match backs off", before=backs_off)
     spy(Seating, "find_pages", "window pool is full", before=lacks_window_pages)
+    spy(Seating, "find_block", "block shrunk", after=lambda count: count == 1)
+    spy(Seating, "_take_back_draft_pages", "draft pages taken back", after=bool)
+    spy(Governor, "allows", "drafts given up", before=lambda it, _: not it.drafting)
     for seed in range(MOST_SEEDS):
         seen += simulate(seed)
         if seed >= FEWEST_SEEDS and all(seen[path] for path in PATHS):
@@ -99,26 +109,35 @@ def test_every_seed_holds_and_together_they_reach_every_path(monkeypatch):
 
 
 def test_the_real_host_check_accepts_every_simulated_step(monkeypatch):
-    apply, twins, steps = simulated.Rows.apply, {}, Counter()
+    apply, settle = simulated.HostCheck.apply, simulated.HostCheck.settle
+    twins, steps = {}, Counter()
 
-    def apply_to_both(rows, step):
-        window = rows.tables[-1].window
-        if id(rows) not in twins:  # `rows` is kept, so that its id is not reused
-            twins[id(rows)] = rows, real.Rows(rows.limits, 512, torch.device("cpu"), window)
-        twin = twins[id(rows)][1]
-        checked = twin.apply(step, *(table.pool_pages for table in rows.tables))
-        batch = apply(rows, step)
-        assert checked.length_upper_bounds.tolist() == [rows[row].length + n for row, n in batch]
-        for row, _ in batch:
-            pages = rows.tables[-1].pages[row]
+    def apply_to_both(check, step):
+        window = check.tables[-1].window
+        if check not in twins:
+            twins[check] = real.Rows(check.config.limits, 512, torch.device("cpu"), window), deque()
+        twin, unsettled = twins[check]
+        checked = twin.apply(step, *(table.pool_pages for table in check.tables))
+        unsettled.append(twin.lengths.expect(checked.blocks.rows, checked.blocks.counts))
+        apply(check, step)
+        rows = checked.rows.tolist()
+        assert checked.length_upper_bounds.tolist() == [check.bounds[row].upper for row in rows]
+        for row in rows:
+            pages = check.tables[-1].pages[row]
             assert twin.window_tables.pages[row, : len(pages)].tolist() == pages
         steps["with a window" if window else "without"] += 1
-        return batch
+        steps.update(drafts=bool(step.drafted), inputs=bool(step.inputs))
 
-    monkeypatch.setattr(simulated.Rows, "apply", apply_to_both)
+    def settle_both(check, runs):
+        twins[check][1].popleft()(np.array(runs, np.int64))
+        settle(check, runs)
+
+    monkeypatch.setattr(simulated.HostCheck, "apply", apply_to_both)
+    monkeypatch.setattr(simulated.HostCheck, "settle", settle_both)
     for seed in range(60):
         simulate(seed)
     assert steps["with a window"] > 400 and steps["without"] > 400
+    assert steps["drafts"] > 50 and steps["inputs"] > 50
 
 
 def test_a_seed_replays_exactly_in_another_process():

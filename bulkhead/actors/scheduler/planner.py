@@ -12,6 +12,7 @@ import attrs
 
 from bulkhead.actors.scheduler.flight import Flight
 from bulkhead.actors.scheduler.governor import Governor
+from bulkhead.actors.scheduler.micro_batches import MicroBatches
 from bulkhead.actors.scheduler.queue import STARVATION_S
 from bulkhead.actors.scheduler.request import Phase, Request
 from bulkhead.actors.scheduler.results import Commit
@@ -23,9 +24,6 @@ from bulkhead.messages.steps import Admission, Step, StepFinished
 
 LOAD_BUDGETS = 4
 """Once a step loads this many times its prompt tokens, it takes no more: its decodes wait too."""
-
-LEAST_CHUNK_TOKENS = 128
-"""A pipeline cuts prompts no finer, since each step has a cost of its own."""
 
 
 @attrs.define
@@ -57,6 +55,7 @@ class Planner:
     def __init__(self, config: Config, seating: Seating) -> None:
         self._limits, self._seating = config.limits, seating
         self._pipelined, self._long_steps = config.parallelism.stages > 1, long_steps(config)
+        self._micro_batches = MicroBatches(config.limits, self._long_steps)
         self._governor = Governor(backoff=bool(config.speculation and config.speculation.backoff))
         self.block = 1
         """The longest that the present executor takes."""
@@ -81,7 +80,9 @@ class Planner:
         ranked = seating.ranked()
         most_decodes, budget_tokens = limits.rows, limits.prefill_tokens
         if self._pipelined:
-            ranked, most_decodes, budget_tokens = self._micro_batch(ranked)
+            ranked = [each for each in ranked if each.planned < len(each.tokens) and each.can_run]
+            debts = [each.owed for each in ranked]
+            most_decodes, budget_tokens = self._micro_batches.shares(debts, self.flights)
         load_budget_tokens = LOAD_BUDGETS * limits.prefill_tokens
         if not prefill:
             budget_tokens = load_budget_tokens = 0
@@ -161,22 +162,6 @@ class Planner:
     @property
     def _drafts_in_flight(self) -> bool:
         return self.block > 1 and any(flight.drafted for flight in self.flights)
-
-    def _micro_batch(self, ranked: list[Request]) -> tuple[list[Request], int, int]:
-        """Those whose tokens are known, and how many decodes and prompt tokens one step takes.
-
-        The slowest step sets the pace of every stage, so each gets an equal share of both.
-        """
-        limits, steps = self._limits, self._long_steps
-        ready = [each for each in ranked if each.planned < len(each.tokens) and each.can_run]
-        debts = [each.owed for each in ready]
-        waiting = debts.count(1)
-        decodes = waiting + sum(flight.decodes for flight in self.flights)
-        vacant = max(1, steps - len(self.flights))
-        most_decodes = min(-(-decodes // steps), -(-waiting // vacant))
-        prompts = sum(debts) - waiting + sum(flight.prompt_tokens for flight in self.flights)
-        chunk = limits.pages_for(max(-(-prompts // steps), LEAST_CHUNK_TOKENS)) * limits.page_size
-        return ready, most_decodes, min(chunk, limits.prefill_tokens)
 
     def _blocks_fit(self, decodes: int) -> bool:
         return self.block > 1 and decodes * self.block <= self._limits.decode_tokens

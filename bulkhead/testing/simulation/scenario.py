@@ -43,8 +43,8 @@ STORM_EVERY = 4
 """Every so many seeds, one is a storm."""
 
 
-_SHAPES = [(2, 1, 1), (2, 1, 1), (1, 2, 1), (1, 4, 1), (2, 2, 1), (1, 1, 2), (1, 1, 3), (2, 1, 2)]
-_SHAPES += [(1, 2, 2), (1, 3, 2)]
+SHAPES = [(2, 1, 1), (2, 1, 1), (1, 2, 1), (1, 4, 1), (2, 2, 1), (1, 1, 2), (1, 1, 3), (2, 1, 2)]
+SHAPES += [(1, 2, 2), (1, 3, 2)]
 """Tensor-parallel size, stages and replicas."""
 
 
@@ -207,7 +207,7 @@ def _config(rng: Random, context: int) -> Config:
 
 
 def _layout(rng: Random) -> Parallelism:
-    tp_size, stages, replicas = rng.choice(_SHAPES)
+    tp_size, stages, replicas = rng.choice(SHAPES)
     ranks = tp_size * stages * replicas
     return Parallelism(
         tp_size=tp_size,
