@@ -76,8 +76,9 @@ def choose_absorbed(batch: HostBatch, limits: Limits) -> NDArray[np.bool_]:
     counts = batch.counts
     always = (counts == 1) | (np.arange(len(counts)) < batch.drafted)
     short = ~always & (counts <= longest_absorbed(limits))
-    chosen: NDArray[np.bool_] = short & ((counts * short).cumsum() <= _absorbed_budget(limits))
-    return chosen | always
+    within = (counts * short).cumsum() <= _absorbed_budget(limits)
+    chosen: NDArray[np.bool_] = always | (short & within)
+    return chosen
 
 
 def cut_passes(batch: HostBatch, slice_tokens: int) -> list[list[Piece]]:
