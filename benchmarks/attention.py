@@ -31,7 +31,7 @@ Shape = tuple[int, int, int]
 """(sequences, queries, context)"""
 
 DECODES = [(1, 1, 512), (1, 1, 8192), (64, 1, 1152), (256, 1, 800)]
-EXTENSIONS = [(1, 16, 2048), (8, 16, 2048), (64, 16, 1152)]
+EXTENSIONS = [(1, 16, 640), (1, 16, 16384), (4, 16, 1024), (16, 16, 1152), (64, 16, 1152)]
 PREFILLS = [(8, 1024, 1024), (1, 8192, 8192), (1, 2048, 16384)]
 
 
@@ -63,7 +63,7 @@ SWEEPS = {
     "DECODE": ("Qwen3-8B", DECODES, [32, 64, 128], [4], [2, 3, 5], [256, 512, 1024]),
     "NARROW_DECODE": ("gpt-oss, global", DECODES, [64, 128], [2, 4], [2, 3], [512, 1024]),
     "FP8_DECODE": ("Qwen3-8B, FP8 KV", DECODES, [64, 128], [2, 4], [2, 3], [512, 1024]),
-    "EXTEND": ("Qwen3-8B", EXTENSIONS, [32, 64, 128], [4], [2, 3, 5], [256, 512]),
+    "EXTEND": ("Qwen3-8B", EXTENSIONS, [32, 64, 128], [4], [2, 3, 5], [128, 256, 512]),
     "PREFILL": ("Qwen3-8B", PREFILLS, [64, 128], [4, 8], [2, 3, 5], [128]),
     "ABSORBED": ("DeepSeek-V2-Lite", DECODES, [32, 64], [4, 8], [2, 3], [128, 256, 512]),
     "FP8_ABSORBED": ("DeepSeek-V2-Lite, FP8 KV", DECODES, [32, 64], [4, 8], [2], [128, 256, 512]),
