@@ -186,9 +186,12 @@ def test_requests_move_as_soon_as_another_replica_has_recovered():
 
 
 def test_the_server_outlasts_its_last_replica_while_another_may_return():
-    rig = Rig(layout=APART, max_restarts=0)
+    rig = Rig(layout=APART, max_restarts=0, node_timeout_s=30)
     rig.lose(1)
+    rig.wait(20)
     rig.crash(replica=0)
+    assert rig.states == ("recovering", "lost", "recovering")
+    rig.wait(10)
     assert (rig.states, rig.sent(Shutdown)) == (("failing", "lost", "lost"), [])
     rig.join(1)
     rig.settle()

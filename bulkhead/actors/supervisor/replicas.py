@@ -121,6 +121,9 @@ class Replicas:
             replica.for_good = True
             replica.memory.drop()
             self._effects.append(Forget(replica.index))
+        if all(each.lost for each in self):  # requests wait for nodes after all, if there is time
+            for other in others:
+                other.lost = other.lost if other.for_good else ""
         return True
 
     def stop_waiting(self, now: float) -> None:
