@@ -18,10 +18,10 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack
+from pathlib import Path
 
 import attrs
 import msgspec
-import psutil
 import trio
 
 from bulkhead.actors.mailbox import Port
@@ -37,6 +37,9 @@ from bulkhead.testing import make_config
 
 PAGE_SIZE, CONTEXT_TOKENS, PREFILL_TOKENS = 16, 8192, 8192
 ROUNDS = 3
+WARM_UP_STEPS = 100
+"""The queue is still arriving during the first few."""
+
 SCHEDULER, TOKENIZER, GATEWAY, EXECUTOR = range(1, 5)
 
 
@@ -99,7 +102,7 @@ def core_s(case: Case, steps: int) -> float:
     return spent_s / steps
 
 
-async def process_s(case: Case, steps: int) -> float:
+def process_s(case: Case, steps: int) -> float:
     with tempfile.TemporaryDirectory(prefix="bulkhead-") as directory, ExitStack() as stack:
         kinds = [inboxes.ToSupervisor, inboxes.ToTokenizer, inboxes.ToGateway]
         kinds += [inboxes.ToExecutor] * case.ranks
@@ -109,8 +112,9 @@ async def process_s(case: Case, steps: int) -> float:
             for epoch, kind in zip(epochs, kinds, strict=False)
         )
         command = [sys.executable, "-m", "bulkhead.actors.scheduler", str(os.getpid())]
-        child = stack.enter_context(psutil.Popen(command, stdin=subprocess.PIPE))
+        child = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE))
         stack.callback(child.kill)
+        assert child.stdin
         child.stdin.write(msgspec.msgpack.encode(Launch(case.config(), directory, SCHEDULER)))
         child.stdin.close()
         peers = PeerUp(Role.TOKENIZER, TOKENIZER), PeerUp(Role.GATEWAY, GATEWAY), case.executor()
@@ -118,31 +122,30 @@ async def process_s(case: Case, steps: int) -> float:
             supervisor.send(SCHEDULER, peer)
         for request in case.requests():
             tokenizer.send(SCHEDULER, request)
-        return await _serve(case, steps, ranks, child)
+        return trio.run(_serve, case, steps, ranks, child.pid)
 
 
-async def _serve(
-    case: Case, steps: int, ranks: list[Port[Message]], scheduler: psutil.Process
-) -> float:
+async def _serve(case: Case, steps: int, ranks: list[Port[Message]], scheduler: int) -> float:
     """Answers one step at a time, and only when every rank has it, as a real group would."""
     inboxes: list[deque[Message]] = [deque() for _ in ranks]
-    counted, started_s = 0, 0.0
-    while counted <= steps:
+    counted, started_s = -WARM_UP_STEPS, 0.0
+    while counted < steps:
         for rank, inbox in zip(ranks, inboxes, strict=True):
             if not inbox:
                 inbox += (message for _, message in await rank.receive())
             question = inbox.popleft()
         assert isinstance(question, Step | Verify)
         if isinstance(question, Step) and case.is_steady(question):
-            started_s, counted = started_s if counted else _cpu_s(scheduler), counted + 1
+            counted += 1
+            started_s = started_s if counted else _cpu_s(scheduler)
         for rank in ranks:
             rank.send(SCHEDULER, answer(question))
     return (_cpu_s(scheduler) - started_s) / steps
 
 
-def _cpu_s(process: psutil.Process) -> float:
-    times = process.cpu_times()
-    return float(times.user + times.system)
+def _cpu_s(pid: int) -> float:
+    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
+    return sum(int(each.read_text().split()[0]) for each in threads) / 1e9
 
 
 def main() -> None:
@@ -150,9 +153,11 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=400)
     steps = parser.parse_args().steps
     table = [["rows", "ranks", "queued", "cached pages", "core, ms", "process, ms"]]
+    runs: dict[Case, list[tuple[float, float]]] = {case: [] for case in CASES}
+    for case in CASES * ROUNDS:
+        runs[case].append((core_s(case, steps), process_s(case, steps)))
     for case in CASES:
-        rounds = [(core_s(case, steps), trio.run(process_s, case, steps)) for _ in range(ROUNDS)]
-        seconds = map(min, zip(*rounds, strict=True))
+        seconds = map(min, zip(*runs[case], strict=True))
         table.append([*map(str, attrs.astuple(case)), *(f"{each * 1000:.2f}" for each in seconds)])
     print(columns(table))
 

@@ -22,7 +22,7 @@ SHARE = 0.01
 LONGEST_WAIT = 512
 """Plain steps between tries, however dear a round has seemed."""
 
-REMEASURE_ROUNDS = 128
+REMEASURE_ROUNDS = 250
 """A plain step is timed after so many rounds, and sooner while its timings are few."""
 
 

@@ -15,7 +15,7 @@ import attrs
 from bulkhead.actors.roster import M, Roster
 from bulkhead.actors.supervisor.core import FRONT
 from bulkhead.actors.supervisor.effects import Spawn
-from bulkhead.messages.base import SUPERVISOR_EPOCH, Epoch, Message, Outgoing, Role
+from bulkhead.messages.base import SUPERVISOR_EPOCH, Address, Epoch, Message, Outgoing, Role
 from bulkhead.messages.faults import Faulted, FaultKind
 from bulkhead.testing.simulation.scenario import Scenario
 
@@ -169,12 +169,12 @@ class Process(Generic[M]):
             self.world.within(QUICK_S, self._end_burst)
 
     def send_all(self, outgoing: Iterable[Outgoing]) -> None:
-        for role, message in outgoing:
-            self.send(role, message)
+        for to, message in outgoing:
+            self.send(to, message)
 
-    def send(self, role: Role, message: Message) -> None:
+    def send(self, to: Address, message: Message) -> None:
         if self.running:
-            for epoch in self.roster.epochs(role):
+            for epoch in self.roster.epochs(to):
                 self.world.post(self.epoch, epoch, message)
 
     def fault(self, kind: FaultKind, culprits: Iterable[tuple[int, int]] = ()) -> None:
