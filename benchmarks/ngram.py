@@ -1,14 +1,16 @@
 """What NGRAM gains on a prompt whose answer is mostly a copy, and what it costs on one that is not.
 
-    python benchmarks/ngram.py [--blocks 4 8 16] [--model-path MODEL]
+    python benchmarks/ngram.py [--blocks 4 8 16] [--dtype float32] [--model-path MODEL]
 
 Each figure is the best of a few greedy requests to a whole server, one at a time, with the prompt
-already cached. CPU time is that of all the server's processes.
+already cached. CPU time is that of all the server's processes. In 16 bits a near tie may go the
+other way in a block, so the tokens are sure to be the same only in float32.
 """
 
 import argparse
 import os
 import time
+from functools import partial
 from pathlib import Path
 
 import attrs
@@ -19,7 +21,6 @@ from bulkhead.cli.display import columns
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 200
-REPEATS = 3
 CODE = '''\
 def summarize(orders):
     """Return the number of orders, their total and the largest one."""
@@ -73,12 +74,14 @@ def time_once(engine: Engine, prompt: str) -> Timing:
     return Timing(time.perf_counter() - started, children_cpu_s() - cpu_s, reply["output_ids"])
 
 
-def measure(model: str, prompts: dict[str, str], **flags: object) -> dict[str, Timing]:
+def measure(
+    model: str, prompts: dict[str, str], repeats: int, **flags: object
+) -> dict[str, Timing]:
     best = {}
     with Engine(model, standby=0, log_level="warning", **flags) as engine:
         for name, prompt in prompts.items():
             engine.generate(prompt, {"max_new_tokens": 1})
-            timings = [time_once(engine, prompt) for _ in range(REPEATS)]
+            timings = [time_once(engine, prompt) for _ in range(repeats)]
             best[name] = min(timings, key=lambda each: each.wall_s)
     return best
 
@@ -87,6 +90,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--model-path", default=MODEL)
     parser.add_argument("--blocks", type=int, nargs="+", default=[4, 8, 16])
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--dtype", default="auto")
     flags = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(flags.model_path)
     prompts = {
@@ -97,10 +102,11 @@ def main() -> None:
         )
         for name, question in QUESTIONS.items()
     }
-    results = {"plain": measure(flags.model_path, prompts)}
+    timed = partial(measure, flags.model_path, prompts, flags.repeats, dtype=flags.dtype)
+    results = {"plain": timed()}
     for block in flags.blocks:
         drafting = {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": block}
-        results[f"block {block}"] = measure(flags.model_path, prompts, **drafting)
+        results[f"block {block}"] = timed(**drafting)
     table = [["prompt", "decoding", "tokens/s", "speed-up", "in CPU time", "same tokens"]]
     for name, plain in results["plain"].items():
         for kind, timings in results.items():

@@ -76,6 +76,8 @@ class Engine:
         if config.tiers:
             self.controller = CacheController(config, self.prepared.memory.host_pages)
             self._offloader = ThreadPoolExecutor(1)
+            if config.executor.device == "cuda":  # as the actor does: a new thread has no context
+                self._offloader.submit(torch.cuda.set_device, config.gpu_id).result()
             self._send(PeerUp(Role.CACHE_CONTROLLER, 2))
             self._tell_controller(PeerUp(Role.SCHEDULER, 3))
 

@@ -10,30 +10,32 @@ from llguidance import LLMatcher
 from msgspec.structs import replace
 
 from bulkhead.gpu.checks import BadBatch
+from bulkhead.gpu.speculation import make_drafter
 from bulkhead.messages.base import pack, unpack
 from bulkhead.messages.config import Rung
 from bulkhead.messages.requests import Sampling, Scoring
 from bulkhead.messages.steps import Step, StepFinished, Verified
+from tests.executor.drafts import Draft
 from tests.executor.engine import Engine, configure, random_prompts, tokens_of
-from tests.executor.families import write_family
+from tests.executor.families import twin_of, write_family
 
 END = 2
 CROWDED = "--chunked-prefill-size 13 --max-total-tokens 128 --page-size 4 --max-running-requests 4"
+NGRAM = "--speculative-algorithm NGRAM"
 PROMPTS = random_prompts([33, 20, 1, 41], shared=16)
 PERFECT, SOMETIMES, USELESS = 1.0, 0.7, 0.0
 
 
 class Prophet:
-    """A drafter that has been told what plain decoding gives. A graph can hold it."""
-
-    taps = ()
+    """Runs the real drafter, and overrules it with what plain decoding gave. Graphs can hold it."""
 
     def __init__(self, config):
         shape = 16, config.limits.context_tokens + 1
         self._truths, self._guesses = torch.full((2, *shape), -1, device=config.executor.device)
 
     def __call__(self, config, model, kernels, rows):
-        self._tables = rows.tables
+        self._real = make_drafter(config, model, kernels, rows)
+        self._tables, self.taps, self.observe = rows.tables, self._real.taps, self._real.observe
         return self
 
     def learn(self, texts, accuracy):
@@ -48,7 +50,10 @@ class Prophet:
         self._guesses.copy_(torch.where(right, truths, wrong))
 
     def plan(self, blocks, sequences):
+        overruled = self._real.plan(blocks, sequences)
+
         def propose(ids, positions, kv):
+            overruled(ids, positions, kv)
             places = torch.arange(self._truths.shape[1], device=ids.device)
             known = places <= self._tables.lengths[sequences.rows, None]
             same = (self._tables.tokens[sequences.rows, None] == self._truths) & known[:, None]
@@ -58,17 +63,14 @@ class Prophet:
 
         return propose
 
-    def observe(self, batch):
-        pass
-
 
 class Twins:
     """One engine that decodes plainly, and one that always drafts."""
 
-    def __init__(self, folder, flags, device, block=5, plain=None, prophetic=True):
+    def __init__(self, folder, flags, device, block=5, plain=None, draft=NGRAM, prophetic=True):
         flags = f"--context-length 128 --dtype float32 --device {device} {flags}"
         self.plain = plain or Engine(configure(folder, flags))
-        drafting = f"--speculative-algorithm NGRAM --speculative-num-draft-tokens {block}"
+        drafting = f"{draft} --speculative-num-draft-tokens {block}"
         self.config = configure(folder, f"{flags} {drafting} --disable-speculative-backoff")
         self.prophet = Prophet(self.config)
         self.engine = Engine(self.config, make_drafter=self.prophet if prophetic else None)
@@ -221,24 +223,25 @@ def test_windows_chunks_and_latents_through_the_host_tier_and_takeovers(small, d
 
 
 @pytest.fixture(scope="module")
-def runaway(small, device):
+def runaway(small, device, tmp_path_factory):
     folder = small("gpt-oss", sliding_window=8)
     flags = "--context-length 256 --page-size 4 --max-running-requests 2"
     plain = Engine(
         configure(folder, f"{flags} --max-total-tokens 600 --dtype float32 --device {device}")
     )
-    cases = []
+    short_sighted = Draft(twin_of(folder), [0, 2], 10, max_position_embeddings=32)
+    draft, cases = short_sighted.write(tmp_path_factory.mktemp("draft")), []
     for prompt in random_prompts(range(234, 256), shared=232):
         batch = [prompt, [5, 6, 7]], [Sampling(256 - len(prompt)), Sampling(12, temperature=1.0)]
         cases.append((*batch, plain.run(*batch)))
-    return folder, flags, plain, cases
+    return folder, flags, plain, draft, cases
 
 
 @pytest.mark.parametrize("pool_tokens", [256, 272, 600])
 def test_a_block_that_is_always_right_stops_at_the_context_limit(runaway, device, pool_tokens):
-    """From every distance, and beside a neighbour."""
-    folder, flags, plain, cases = runaway
-    twins = Twins(folder, f"{flags} --max-total-tokens {pool_tokens}", device, 10, plain)
+    """From every distance, beside a neighbour, and far past the positions of the draft model."""
+    folder, flags, plain, draft, cases = runaway
+    twins = Twins(folder, f"{flags} --max-total-tokens {pool_tokens}", device, 10, plain, draft)
     for prompts, samplings, expected in cases:
         reply, _ = twins.compare(prompts, samplings, PERFECT, expected)
         assert reply[-1].finish.reason == "length"
