@@ -154,7 +154,7 @@ class Executor(Process[ToExecutor]):
         if tokens and self.dissent:
             self.world.note("ranks disagree")
             self.dissent = False
-            tokens[self.world.rng.randrange(len(tokens))] += 1
+            tokens[self.world.rng.randrange(len(tokens))] += 1 + self.config.rank
         busy_s = self.world.scenario.round_cost if step.drafted else 1.0
         result = StepFinished(
             step.number,
