@@ -17,6 +17,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import AllgatherOptions, PrefixStore, Store, TCPStore
 
 from bulkhead.gpu.group import Group, PeerLost
 from bulkhead.messages.config import DeviceConfig, StartError
@@ -40,7 +41,7 @@ NCCL_DEFAULTS = {
 _SIOCGIFADDR = 0x8915
 
 
-def open_store(address: str) -> tuple[dist.Store, Rendezvous]:
+def open_store(address: str) -> tuple[Store, Rendezvous]:
     """For the first rank. Given only a host, torch would listen on every interface."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:
@@ -48,7 +49,7 @@ def open_store(address: str) -> tuple[dist.Store, Rendezvous]:
     except OSError as error:
         raise StartError(f"cannot listen for the other ranks on {address}: {error}") from error
     port = listener.getsockname()[1]
-    store = dist.TCPStore(
+    store = TCPStore(
         address,
         port,
         is_master=True,
@@ -59,19 +60,19 @@ def open_store(address: str) -> tuple[dist.Store, Rendezvous]:
     return store, Rendezvous(address, port)
 
 
-def reach_store(place: Rendezvous) -> dist.Store:
-    store: dist.Store = _guarded(dist.TCPStore, place.host, place.port, timeout=PATIENCE)
+def reach_store(place: Rendezvous) -> Store:
+    store: Store = _guarded(TCPStore, place.host, place.port, timeout=PATIENCE)
     return store
 
 
 class Collectives(Group):
-    def __init__(self, config: DeviceConfig, store: dist.Store, address: str) -> None:
+    def __init__(self, config: DeviceConfig, store: Store, address: str) -> None:
         """Returns when it is connected to its neighbours, who must be making theirs."""
         layout, self._store, self._rank = config.parallelism, store, config.rank
         self._ranks, self._parts = layout.ranks, layout.tp_size
         self._stage, part = divmod(config.rank, layout.tp_size)
         self._questions = itertools.count()
-        self._summing, self._gathering = dist.AllreduceOptions(), _gather_options()
+        self._summing, self._gathering = dist.AllreduceOptions(), AllgatherOptions()
         # These then run in the caller's stream, with no events around them.
         self._summing.asyncOp = self._gathering.asyncOp = False
 
@@ -81,7 +82,7 @@ class Collectives(Group):
 
         def backend(name: str, index: int, size: int) -> Any:
             make = _nccl if device.type == "cuda" else _gloo
-            own = dist.PrefixStore(name, store)
+            own = PrefixStore(name, store)
             return _guarded(make, own, index, size, address) if size > 1 else None
 
         self._across = backend(f"stage {self._stage}", part, layout.tp_size)
@@ -140,11 +141,7 @@ def _interface_of(address: str) -> str | None:
     return None
 
 
-def _gather_options() -> Any:
-    return torch._C._distributed_c10d.AllgatherOptions()
-
-
-def _gloo(store: dist.Store, index: int, size: int, address: str) -> Any:
+def _gloo(store: Store, index: int, size: int, address: str) -> Any:
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     options._devices, options._threads = [gloo.create_device(hostname=address)], 1
@@ -152,7 +149,7 @@ def _gloo(store: dist.Store, index: int, size: int, address: str) -> Any:
     return gloo(store, index, size, options)
 
 
-def _nccl(store: dist.Store, index: int, size: int, address: str) -> Any:
+def _nccl(store: Store, index: int, size: int, address: str) -> Any:
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = PATIENCE
     return dist.ProcessGroupNCCL(store, index, size, options)

@@ -64,7 +64,8 @@ class Transfers:
                 self._turns[_turn_of(layer, layers)].append(
                     Strip(index, device[own], host[own], piece)
                 )
-            starts = np.array([[pool.checksums.data_ptr()], [address + layout.planes * piece]])
+            end = address + layout.planes * piece
+            starts = np.array([pool.checksums.data_ptr()]), np.array([end])
             self._checksums.append(Strip(index, *starts, page_size * CHECKSUM_BYTES))
             address += page_size * layout.slot_bytes
         self._turns[-1] += self._checksums

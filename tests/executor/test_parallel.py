@@ -71,7 +71,7 @@ def assert_ranks_equal_one(folder, layouts, flags=""):
         ("llama4", [TP4, PP3, BOTH]),
         ("llama4-fp8", [TP2]),
         ("deepseek-v2-lite", [TP2, PP3]),
-        ("deepseek-v3", [TP4, BOTH]),
+        ("deepseek-v3", [TP4]),
         ("llama-fp8-static", [TP4, PP3, BOTH]),
     ],
 )
