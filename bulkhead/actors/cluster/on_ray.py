@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 PLACEMENT_S = 60.0
 """Long enough for a job that has just ended to let go."""
 POLL_S = 1.0
+EXIT_WAIT_S = 5.0
 TETHER = "bulkhead.actors.cluster.tether"
 
 
@@ -112,6 +113,8 @@ def other_nodes(
                     os.kill(os.getpid(), signal.SIGTERM)
                     return
                 runs[node] = start(node)
+        # They have been told to exit. Ray would report a call that we walk out on as a failure.
+        ray.wait(list(runs.values()), num_returns=len(runs), timeout=EXIT_WAIT_S)
 
     thread = threading.Thread(target=keep_running)
     thread.start()
@@ -120,8 +123,6 @@ def other_nodes(
     finally:
         over.set()
         thread.join()
-        for actor in berths.values():
-            ray.kill(actor)
         if refusals:
             raise StartError(refusals[0])
 
@@ -147,7 +148,7 @@ def _reserve(nodes: int, gpus: int) -> PlacementGroup:
         raise StartError(f"this machine is to be node 0, but does not offer Ray {need}")
     if len(fit) < nodes:
         raise StartError(f"--nnodes is {nodes}, and Ray has only {len(fit)} with {need}")
-    reservation = ray.util.placement_group(
+    reservation: PlacementGroup = ray.util.placement_group(
         [bundle] * nodes,
         strategy="STRICT_SPREAD",
         bundle_label_selector=[{"ray.io/node-id": here}] + [{}] * (nodes - 1),

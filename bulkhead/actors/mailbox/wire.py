@@ -39,7 +39,7 @@ class Keys:
     def derive(cls, secret: bytes) -> Self:
         # Slowly, since a recorded handshake lets guesses be tried at leisure.
         seed = hashlib.scrypt(secret, salt=b"bulkhead cluster", n=1 << 14, r=8, p=1, dklen=64)
-        return cls(z85.encode(seed[:32]), z85.encode(seed[32:]))  # type: ignore[no-untyped-call]
+        return cls(z85.encode(seed[:32]), z85.encode(seed[32:]))
 
 
 class _End:
@@ -74,7 +74,7 @@ class Switchboard(_End):
     def __init__(self, ip: str, port: int, keys: Keys) -> None:
         """Port 0 is any that is free. Raises `OSError`."""
         super().__init__(zmq.ROUTER, ip, port)
-        self._client_key = z85.decode(zmq.curve_public(keys.client))  # type: ignore[no-untyped-call]
+        self._client_key = z85.decode(zmq.curve_public(keys.client))
         self._inquiries = Inbox(self._context.socket(zmq.REP))
         self._inquiries.socket.bind(ZAP)  # first: without a handler, every key is accepted
         self._socket.router_mandatory = True
