@@ -142,7 +142,7 @@ GROUPS = {
               "Its branch, tag or commit. Default: main."),
         value("--speculative-num-draft-tokens --speculative-dflash-block-size TOKENS", _block, None,
               "The block: a request's last token and the drafted ones after it. Default: the draft "
-              "model's, or 8 for NGRAM."),
+              "model's, or 16 for NGRAM."),
         switch("--disable-speculative-backoff",
                "Go on drafting even while plain steps would be faster."),
     ],

@@ -7,7 +7,7 @@ from argparse import ArgumentTypeError, Namespace
 from bulkhead.cli import values
 from bulkhead.messages.config import ClusterConfig, StartError
 from bulkhead.messages.model import ModelSpec
-from bulkhead.messages.parallelism import Parallelism
+from bulkhead.messages.parallelism import Parallelism, grain_of, tp_sizes
 
 log = logging.getLogger(__name__)
 
@@ -16,11 +16,11 @@ PARTITION_VARIABLE = "SGLANG_PP_LAYER_PARTITION"
 
 def parallelism_config(flags: Namespace, models: list[ModelSpec]) -> Parallelism:
     """`models` is the one that is served, and any draft for it."""
-    sizes = [size for size in range(1, models[0].query_heads + 1) if _divides(size, models)]
+    sizes = sorted(set.intersection(*({*tp_sizes(each)} for each in models)))
     if flags.tp_size not in sizes:
-        heads = ", and the draft's ".join(map(_describe_heads, models))
+        shapes = ", and the draft's ".join(map(_describe, models))
         raise StartError(
-            f"--tp-size {flags.tp_size} does not divide the model's {heads}; "
+            f"--tp-size {flags.tp_size} does not divide the model's {shapes}; "
             f"the sizes that do are {', '.join(map(str, sizes))}"
         )
     parallelism = Parallelism(
@@ -38,17 +38,10 @@ def parallelism_config(flags: Namespace, models: list[ModelSpec]) -> Parallelism
     return parallelism
 
 
-def _divides(size: int, models: list[ModelSpec]) -> bool:
-    return all(
-        each.query_heads % size == 0 and (each.kv_heads % size == 0 or size % each.kv_heads == 0)
-        for each in models
-    )
-
-
-def _describe_heads(model: ModelSpec) -> str:
-    if model.latent:
-        return f"{model.query_heads} heads"
-    return f"{model.query_heads} query and {model.kv_heads} KV heads"
+def _describe(model: ModelSpec) -> str:
+    heads = "heads" if model.latent else f"query and {model.kv_heads} KV heads"
+    blocks = f" and MLPs in blocks of {grain}" if (grain := grain_of(model)) > 1 else ""
+    return f"{model.query_heads} {heads}{blocks}"
 
 
 def _stage_layers(flags: Namespace, layers: int) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ from bulkhead.messages.model import ModelSpec
 
 log = logging.getLogger(__name__)
 
-NGRAM_BLOCK = 8
+NGRAM_BLOCK = 16
 
 
 @attrs.frozen

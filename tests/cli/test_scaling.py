@@ -10,7 +10,7 @@ from bulkhead.cli.serve import resolve
 from bulkhead.messages.config import ClusterConfig, StartError
 from bulkhead.messages.parallelism import Parallelism
 from tests.cli.conftest import H100, checkpoint_files, write
-from tests.cli.test_published_configs import GPT_OSS_20B, SCOUT, V3
+from tests.cli.test_published_configs import BLOCKS, GPT_OSS_20B, QWEN3_30B, SCOUT, V3
 
 QWEN3_14B = {
     "architectures": ["Qwen3ForCausalLM"], "head_dim": 128, "hidden_size": 5120,
@@ -37,6 +37,7 @@ FOLDERS = {
     "gpt-oss-120b-DFlash": GPT_OSS_DRAFT,
     "qwen3-14b": QWEN3_14B,
     "Llama-4-Scout-17B-16E-Instruct": SCOUT,
+    "qwen3-30b-fp8": QWEN3_30B | {"quantization_config": BLOCKS},
     "deepseek-r1": V3,
     "DeepSeek3.1": V3,
 }
@@ -153,6 +154,7 @@ def test_addresses(launch, address):
     ("line", "reason"),
     [
         ("--tp 5", "40 query and 8 KV heads; the sizes that do are 1, 2, 4, 8, 40$"),
+        ("--model qwen3-30b-fp8 --tp 8", "in blocks of 128; the sizes that do are 1, 2, 4$"),
         ("--pp 41", "above the model's 40 layers"),
         ("--pp 3 --pp-layer-partition 20,20", "has 2 stages, and --pp-size is 3"),
         ("--pp-layer-partition 20,19", "adds up to 39 layers, and the model has 40"),
