@@ -1,13 +1,15 @@
 from array import array
 
 import pytest
+from msgspec.structs import asdict, replace
 
 from bulkhead.messages.base import pack, unpack
 from bulkhead.messages.config import Rung, SpeculationConfig
-from bulkhead.messages.faults import NonFiniteSeen
+from bulkhead.messages.faults import NonFiniteSeen, ReplayPoint
 from bulkhead.messages.requests import Scores, Scoring
 from bulkhead.messages.steps import DRAWN as DRAWN_POSITION
 from bulkhead.messages.steps import NOT_FINITE, Scored
+from tests.executor.test_replay import outcome, stored
 from tests.scheduler.rig import DRAWN, Rig, prompt, request
 
 
@@ -123,6 +125,17 @@ def test_a_suspect_runs_without_drafts_to_a_goal_that_it_can_reach():
     spans = [(step.drafted, step.requests[0].computed) for step in account.steps]
     assert spans == [(1, 5)] and account.requests[0].goal == 10 << 32
     assert rig.run() == [{1: 1}] * 4
+
+
+def test_drafts_in_flight_at_the_context_limit_make_a_dump_that_replays():
+    config = stored().config
+    limits = replace(config.limits, context_tokens=16, block=4, steps_in_flight=3)
+    rig = drafting(dumps="dumps", **asdict(limits))
+    decoding(rig, request(1, prompt(10, 5), 11), request(2, prompt(20, 2), 14))
+    steps = rig.kill_executor().steps
+    spans = [(step.requests[0].computed, step.requests[0].count) for step in steps]
+    assert spans == [(5, 4), (9, 4), (13, 3)]
+    assert outcome(stored(config=replace(config, limits=limits), steps=steps)) == ReplayPoint()
 
 
 def test_an_executor_without_speculation_gets_no_drafts():

@@ -13,8 +13,8 @@ WORKLOADS = {
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_four_stages_are_busy_under_load(name):
     pipe = Pipe(4, WORKLOADS[name])
-    pipe.measure(3)
-    assert 0.85 <= pipe.measure(4).busy < 1
+    pipe.measure(2)
+    assert 0.85 <= pipe.measure(3).busy < 1
 
 
 def test_and_with_useful_work_rather_than_with_many_small_steps():

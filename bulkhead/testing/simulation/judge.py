@@ -157,7 +157,9 @@ class Judge:
     def _check_poison_is_found_quickly(self) -> None:
         """Isolation ends with the attempt, so a death of the scheduler or tokenizer costs more."""
         ends, verdicts = self._world.ends, self._server.verdicts
-        replaced_anyway = {dead for dead, verdict in verdicts.items() if not verdict.incident}
+        # A hang just before a node's loss cannot be told from a rank that was waiting for it.
+        of_nodes = [e.id for e in self._server.incidents.values() if e.kind is FaultKind.NODE_LOST]
+        replaced_anyway = {dead for dead, e in verdicts.items() if e.incident in ("", *of_nodes)}
         kills = {(end.actor, each) for end in ends.values() for each in end.culprits}
         deaths = Counter(culprit for actor, culprit in kills if actor not in replaced_anyway)
         for client in self._clients:
