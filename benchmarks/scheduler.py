@@ -9,6 +9,7 @@ cross into a new page in each step. Each figure is the least of three runs.
 """
 
 import argparse
+import gc
 import itertools
 import os
 import subprocess
@@ -25,6 +26,7 @@ import msgspec
 import trio
 
 from bulkhead.actors.mailbox import Port
+from bulkhead.actors.scheduler.actor import forgo_full_collections
 from bulkhead.actors.scheduler.core import Scheduler
 from bulkhead.cli.display import columns
 from bulkhead.messages import inboxes
@@ -86,6 +88,7 @@ def answer(question: Step | Verify) -> StepFinished | Verified:
 
 
 def core_s(case: Case, steps: int) -> float:
+    gc.collect()  # the last run's tree
     scheduler = Scheduler(case.config())
     asked = deque(message for _, message in scheduler.receive(case.executor(), 0.0))
     for request in case.requests():
@@ -152,6 +155,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=400)
     steps = parser.parse_args().steps
+    forgo_full_collections()
     table = [["rows", "ranks", "queued", "cached pages", "core, ms", "process, ms"]]
     runs: dict[Case, list[tuple[float, float]]] = {case: [] for case in CASES}
     for case in CASES * ROUNDS:

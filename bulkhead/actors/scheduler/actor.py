@@ -1,5 +1,7 @@
 """The shell around the scheduler's core."""
 
+import gc
+
 import trio
 
 from bulkhead.actors.child import Actor
@@ -10,6 +12,14 @@ from bulkhead.messages.inboxes import ToScheduler
 from bulkhead.messages.lifecycle import Launch, Ready
 
 TICK_S = 0.1
+
+
+def forgo_full_collections() -> None:
+    """One takes over 100 ms with a large prefix tree, and stalls every stream.
+
+    It would find nothing there, since a node's links are cut when it leaves the tree.
+    """
+    gc.set_threshold(*gc.get_threshold()[:2], 2**31 - 1)
 
 
 async def run(mailbox: Mailbox[ToScheduler], launch: Launch) -> None:
