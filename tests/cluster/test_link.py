@@ -1,6 +1,6 @@
 import signal
 import socket
-from contextlib import closing
+from contextlib import closing, suppress
 
 import attrs
 import httpx
@@ -13,10 +13,12 @@ from bulkhead.actors.cluster import hub, node, uplink
 from bulkhead.actors.cluster.health import serve_health
 from bulkhead.actors.cluster.hub import Joined, Lost
 from bulkhead.actors.cluster.terms import terms_of
+from bulkhead.actors.mailbox import wire
 from bulkhead.actors.mailbox.wire import Line, Trouble
 from bulkhead.messages.lifecycle import Heartbeat, Ready
 from bulkhead.messages.nodes import Draining, DropMemory, Exited, Hello, Said
 from bulkhead.messages.steps import Compile, Compiled
+from bulkhead.testing.stage import PATIENCE_S
 from tests.cluster.rig import CONFIG, SCHEDULER, SECRET, Cable, cluster, keys, until
 
 
@@ -51,6 +53,7 @@ async def test_a_process_on_another_node_is_started_heard_and_killed(tmp_path):
 
 async def test_actors_messages_cross_in_order_and_in_cipher():
     sent = [Compile(ticket, 0, "private words", b"") for ticket in range(3000)]
+    sent.insert(1000, Compile(3000, 0, "", bytes(range(251)) * 4000))
     async with cluster() as rig:
         cable = await Cable(rig).lay()
         child = await rig.spawn(await joined(rig, port=cable.port), 7)
@@ -155,6 +158,20 @@ async def test_node_0s_key_alone_does_not_admit():
             line.send(msgspec.msgpack.encode(Hello(1, b"", terms_of(CONFIG))))
             await until(line.trouble)
             assert line.trouble() is Trouble.REJECTED
+        assert rig.quiet
+
+
+@pytest.mark.parametrize(
+    ("more", "handshake_ms"), [(b"", 1), (b"\x06" + (1 << 20).to_bytes(8), wire.NEVER_MS)]
+)
+async def test_a_stranger_who_stalls_or_announces_much_is_dropped(more, handshake_ms, monkeypatch):
+    monkeypatch.setattr(wire, "HANDSHAKE_MS", handshake_ms)
+    greeting = b"\xff" + bytes(8) + b"\x7f\x03\x01" + b"CURVE".ljust(52, b"\0")
+    async with cluster() as rig, await trio.open_tcp_stream("127.0.0.1", rig.port) as stream:
+        with trio.fail_after(PATIENCE_S), suppress(trio.BrokenResourceError):
+            await stream.send_all(greeting + more)
+            async for _ in stream:
+                pass
         assert rig.quiet
 
 

@@ -1,7 +1,12 @@
 """Waiting for a ZMQ socket under trio."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 import trio
 import zmq
+
+T = TypeVar("T")
 
 MAX_BURST = 1024
 """A flood is taken in pieces, so that the actor's other tasks still run."""
@@ -26,12 +31,18 @@ class Inbox:
             self._waiting.cancel()
 
     async def receive(self) -> list[bytes]:
-        """The frames of all that has arrived, at least one message. Cancellation loses nothing."""
+        """All that has arrived, at least one message. Cancellation loses nothing."""
+        return await self._take(self.socket.recv)
+
+    async def receive_multipart(self) -> list[list[bytes]]:
+        return await self._take(self.socket.recv_multipart)
+
+    async def _take(self, read: Callable[[int], T]) -> list[T]:
         await trio.lowlevel.checkpoint()
         while not self.has_mail():
             with trio.CancelScope() as self._waiting:
                 await trio.lowlevel.wait_readable(self.socket.fileno())
-        frames: list[bytes] = []
-        while self.has_mail() and (len(frames) < MAX_BURST or self.socket.get(zmq.RCVMORE)):
-            frames.append(self.socket.recv(zmq.NOBLOCK))
-        return frames
+        messages: list[T] = []
+        while self.has_mail() and len(messages) < MAX_BURST:
+            messages.append(read(zmq.NOBLOCK))
+        return messages

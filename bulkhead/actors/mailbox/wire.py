@@ -22,7 +22,10 @@ from bulkhead.actors.mailbox.inbox import Inbox
 
 DEAD_S = 3
 LAST_WORDS_MS = 200
-LARGEST_MESSAGE = 1 << 30
+HANDSHAKE_MS = 10_000
+PIECE_BYTES = 1 << 16
+"""Messages travel in pieces, because ZMQ buffers a whole frame even from one without the secret."""
+CIPHER_BYTES = 64
 NEVER_MS = 1 << 30
 """With reconnection switched off instead, a disconnection discards what has not been read."""
 ZAP = "inproc://zeromq.zap.01"
@@ -50,15 +53,16 @@ class _End:
         self._inbox = Inbox(socket)
         socket.ipv6 = ":" in ip
         socket.sndhwm = socket.rcvhwm = 0
-        socket.maxmsgsize = LARGEST_MESSAGE
+        socket.maxmsgsize = PIECE_BYTES + CIPHER_BYTES
         socket.tcp_maxrt = DEAD_S * 1000
 
     def close(self, linger_ms: int = LAST_WORDS_MS) -> None:
         self._context.destroy(linger=linger_ms)
 
-    def _send(self, *frames: bytes) -> bool:
+    def _send(self, message: bytes, *envelope: bytes) -> bool:
+        pieces = (message[at : at + PIECE_BYTES] for at in range(0, len(message), PIECE_BYTES))
         try:
-            self._socket.send_multipart(frames, zmq.NOBLOCK)
+            self._socket.send_multipart([*envelope, *pieces], zmq.NOBLOCK)
         except zmq.ZMQError as error:
             if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
                 raise
@@ -78,6 +82,7 @@ class Switchboard(_End):
         self._inquiries = Inbox(self._context.socket(zmq.REP))
         self._inquiries.socket.bind(ZAP)  # first: without a handler, every key is accepted
         self._socket.router_mandatory = True
+        self._socket.handshake_ivl = HANDSHAKE_MS
         self._socket.curve_server = True
         self._socket.curve_secretkey = keys.server
         try:
@@ -90,17 +95,17 @@ class Switchboard(_End):
     async def guard(self) -> None:
         """No connection is accepted unless this runs."""
         while True:
-            version, request, *_, key = await self._inquiries.receive()
+            [(version, request, *_, key)] = await self._inquiries.receive_multipart()
             status = b"200" if hmac.compare_digest(key, self._client_key) else b"400"
             self._inquiries.socket.send_multipart([version, request, status, b"", b"", b""])
 
     def send(self, connection: bytes, frame: bytes) -> bool:
         """False if that connection has ended."""
-        return self._send(connection, frame)
+        return self._send(frame, connection)
 
     async def receive(self) -> list[tuple[bytes, bytes]]:
-        frames = await self._inbox.receive()
-        return list(zip(frames[::2], frames[1::2], strict=True))
+        arrived = await self._inbox.receive_multipart()
+        return [(connection, b"".join(pieces)) for connection, *pieces in arrived]
 
 
 class Trouble(enum.Enum):
@@ -151,4 +156,4 @@ class Line(_End):
             self._send(frame)
 
     async def receive(self) -> list[bytes]:
-        return await self._inbox.receive()
+        return [b"".join(pieces) for pieces in await self._inbox.receive_multipart()]
