@@ -32,9 +32,7 @@ def test_a_group_meets_and_is_ready_when_all_its_ranks_are():
     assert recipients(rig, Rendezvous) == others
     for epoch in reversed(ranks):
         assert rig.sent(Promote) == []
-        assert rig.supervisor.crew.is_starting(epoch)
         rig.ready(epoch)
-        assert not rig.supervisor.crew.is_starting(epoch)
     assert recipients(rig, Promote) == ranks
     assert rig.sent(PeerUp, scheduler) == [PeerUp(Role.EXECUTOR, first, 640, size=3)]
     assert all(rig.sent(PeerUp, epoch) == [PeerUp(Role.SCHEDULER, scheduler)] for epoch in ranks)

@@ -6,15 +6,17 @@ from contextlib import closing
 
 import msgspec
 import pytest
+import trio
 from msgspec.structs import replace
 
 from bulkhead.actors.supervisor.effects import Spawn
-from bulkhead.actors.supervisor.processes import STORAGE_EXIT_WAIT_S, Processes
+from bulkhead.actors.supervisor.processes import MODULES, STORAGE_EXIT_WAIT_S, Processes
 from bulkhead.messages.base import Role
 from bulkhead.messages.config import Rung
 from bulkhead.messages.lifecycle import Launch
 from bulkhead.messages.parallelism import Parallelism
 from bulkhead.testing import make_config
+from bulkhead.testing.stage import PATIENCE_S
 from tests.supervisor.rig import MEMORY
 
 NAMES = ["weights", "pool", "host"]
@@ -69,6 +71,16 @@ def test_each_gets_the_descriptors_that_it_needs(role, tiers, names, children, t
         processes.spawn(Spawn(role, 2, given, MEMORY))
     assert children[-1].files == [f"/memfd:{name} (deleted)" for name in names]
     assert (children[-1].waited_s == STORAGE_EXIT_WAIT_S) == (role is Role.STORAGE)
+
+
+async def test_an_exit_is_noticed_however_many_children_are_being_waited_for(monkeypatch, tmp_path):
+    monkeypatch.setitem(MODULES, Role.SCHEDULER, "string")  # which exits at once
+    threads = trio.to_thread.current_default_thread_limiter()
+    for other in range(threads.total_tokens):
+        threads.acquire_on_behalf_of_nowait(other)
+    with closing(Processes(str(tmp_path), None)) as processes, trio.fail_after(PATIENCE_S):
+        processes.spawn(Spawn(Role.SCHEDULER, 1, make_config()))
+        assert await processes.wait(1) == 0
 
 
 def test_memory_is_held_for_each_rank_and_released_by_replica(children, tmp_path):

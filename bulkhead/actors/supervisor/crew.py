@@ -40,9 +40,6 @@ class Crew:
     def has(self, process: Epoch) -> bool:
         return process in self.processes
 
-    def is_starting(self, process: Epoch) -> bool:
-        return self.has(process) and not self.processes[process][1].ready
-
     def squad_of(self, child: Child) -> "Squad":
         return Squad(self, child.replica)
 

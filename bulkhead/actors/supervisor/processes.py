@@ -87,7 +87,8 @@ class Processes:
     async def wait(self, epoch: Epoch) -> int:
         # Not reaped until the group has been killed, so that its id cannot have been reused.
         waiting = os.P_PID, self._running[epoch].pid, os.WEXITED | os.WNOWAIT
-        await trio.to_thread.run_sync(os.waitid, *waiting, abandon_on_cancel=True)
+        own = trio.CapacityLimiter(1)  # trio's has 40 threads, and there may be more children
+        await trio.to_thread.run_sync(os.waitid, *waiting, abandon_on_cancel=True, limiter=own)
         self.kill(epoch)
         del self._exit_waits_s[epoch]
         return self._running.pop(epoch).wait()
