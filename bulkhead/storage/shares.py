@@ -1,5 +1,7 @@
 """What a stored page holds: the KV of one node's ranks, with nothing twice."""
 
+from typing import Self
+
 from msgspec.structs import replace
 
 from bulkhead.messages.base import Section
@@ -13,14 +15,17 @@ class Share(Section, frozen=True, kw_only=True):
     kv_part: tuple[int, int]
     layout: PageLayout
 
+    @classmethod
+    def of(cls, rank: DeviceConfig) -> Self:
+        return cls(kv_part=rank.shard.kv_part(rank.model), layout=PageLayout.of(rank))
+
 
 def node_shares(config: DeviceConfig) -> dict[Share, list[DeviceConfig]]:
     """In the order of a stored page, each with the ranks that hold it."""
     shares: dict[Share, list[DeviceConfig]] = {}
     for rank in config.parallelism.by_node(config.replica)[config.node]:
         own = replace(config, rank=rank)
-        share = Share(kv_part=own.shard.kv_part(own.model), layout=PageLayout.of(own))
-        shares.setdefault(share, []).append(own)
+        shares.setdefault(Share.of(own), []).append(own)
     return shares
 
 

@@ -11,6 +11,7 @@ from bulkhead.messages.inboxes import ToGateway
 from bulkhead.messages.layout import PageLayout
 from bulkhead.messages.lifecycle import PeerDown, PeerUp
 from bulkhead.messages.tiers import HostLoad, StorageLoad
+from bulkhead.storage.shares import Share
 
 
 @attrs.define
@@ -36,12 +37,7 @@ class Tiers:
     @property
     def stored_page_bytes(self) -> int:
         """What several ranks hold alike is stored once."""
-        model = self._config.model
-        shares = {
-            (rank.shard.first_layer, None if model.latent else rank.shard.kv_part(model)): rank
-            for rank in self._ranks()
-        }
-        return sum(PageLayout.of(rank).page_bytes for rank in shares.values())
+        return sum(share.layout.page_bytes for share in set(map(Share.of, self._ranks())))
 
     def host(self, replica: int) -> HostLoad:
         return self._hosts.get(replica, HostLoad())
