@@ -6,13 +6,20 @@ from argparse import Namespace
 
 from bulkhead.messages.config import StartError
 
+API_VARIABLE, ADMIN_VARIABLE = "BULKHEAD_API_KEY", "BULKHEAD_ADMIN_API_KEY"
+
 
 def api_key(flags: Namespace) -> str | None:
-    return _find(flags.api_key, "--api-key", "BULKHEAD_API_KEY")
+    return _find(flags.api_key, "--api-key", API_VARIABLE)
 
 
 def admin_key(flags: Namespace) -> str | None:
-    return _find(flags.admin_api_key, "--admin-api-key", "BULKHEAD_ADMIN_API_KEY")
+    return _find(flags.admin_api_key, "--admin-api-key", ADMIN_VARIABLE)
+
+
+def withhold_from_children() -> None:
+    for variable in (API_VARIABLE, ADMIN_VARIABLE):
+        os.environ.pop(variable, None)
 
 
 def _find(given: str | None, flag: str, variable: str) -> str | None:

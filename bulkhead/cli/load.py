@@ -2,12 +2,12 @@
 
 import math
 import random
-import resource
 from collections.abc import Callable, Sequence
 
 import trio
 
 from bulkhead.cli.client import Client, Gate, Reply, Request
+from bulkhead.cli.descriptors import allow_many_sockets
 
 
 async def send_all(
@@ -39,9 +39,3 @@ async def send_all(
             nursery.start_soon(send, index)
             due += arrivals.expovariate(rate)
     return [replies[index] for index in range(len(requests))]
-
-
-def allow_many_sockets() -> None:
-    """The usual soft limit of 1024 would show as requests that the server lost."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -16,7 +16,7 @@ import trio
 from prometheus_client.parser import text_string_to_metric_families
 
 from bulkhead.cli.client import Client, Reply, Request
-from bulkhead.cli.load import allow_many_sockets
+from bulkhead.cli.descriptors import allow_many_sockets
 from bulkhead.cli.report import CacheUse, Result, summarize
 from bulkhead.cli.workloads import WARMUP_OUTPUT_TOKENS
 from bulkhead.messages.config import StartError

@@ -2,15 +2,20 @@
 
 import codecs
 import importlib.util
+import logging
 import os
 import secrets
 import sys
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from bulkhead.cli.descriptors import allow_many_sockets
 from bulkhead.messages.config import Config, StartError
+
+log = logging.getLogger(__name__)
 
 SECRET_VARIABLE = "BULKHEAD_CLUSTER_SECRET"
 SHORTEST_SECRET, LONGEST_SECRET = 16, 4096
@@ -22,6 +27,10 @@ def take_secret(flags: Namespace) -> bytes:
     source, secret = f"${SECRET_VARIABLE}", os.environb.pop(SECRET_VARIABLE.encode(), None)
     if flags.nnodes == 1:
         return b""
+    if flags.distributed_executor_backend == "ray":
+        if secret is not None or flags.cluster_secret_file is not None:
+            log.warning("ignoring the cluster secret: Ray is given one that is made for this run")
+        return secrets.token_hex(32).encode()
     if flags.cluster_secret_file is not None:
         source = "--cluster-secret-file"
         try:
@@ -30,8 +39,6 @@ def take_secret(flags: Namespace) -> bytes:
         except OSError as error:  # without the name, in case the secret itself was given
             raise StartError(f"cannot read {source}: {error.strerror}") from None
     if secret is None:
-        if flags.distributed_executor_backend == "ray":
-            return secrets.token_hex(32).encode()
         raise StartError(
             f"--nnodes {flags.nnodes} needs a secret that all nodes share, in a "
             f"--cluster-secret-file or in ${SECRET_VARIABLE}; {RECIPE}"
@@ -49,6 +56,7 @@ def serve(config: Config, secret: bytes) -> int:
     from bulkhead.actors.supervisor import actor
 
     assert config.cluster
+    allow_many_sockets()
     if config.cluster.node:
         return serve_node(config, secret)
     if config.cluster.launcher == "operator":
@@ -62,14 +70,16 @@ def serve(config: Config, secret: bytes) -> int:
     with on_ray.connected() as ip:
         config = replace(config, cluster=replace(config.cluster, host=config.cluster.host or ip))
         with open_hub(config, secret) as hub:
-            flags = _flags_for_others(config, *hub.address)
+            flags = flags_for_others(sys.argv[sys.argv.index("serve") + 1 :], config, *hub.address)
             with on_ray.other_nodes(config, flags, secret, hub.has_ever_joined):
                 return actor.serve(config, hub)
 
 
-def _flags_for_others(config: Config, ip: str, port: int) -> list[str]:
-    """This command's own, then those that override them."""
-    flags = sys.argv[sys.argv.index("serve") + 1 :]
+def flags_for_others(own: Sequence[str], config: Config, ip: str, port: int) -> list[str]:
+    """This command's own but for the keys, then those that override them."""
+    private = ArgumentParser(add_help=False)
+    private.add_argument("--api-key", "--admin-api-key")
+    _, flags = private.parse_known_args(own)
     flags += ["--distributed-executor-backend", "mp", "--host", "127.0.0.1", "--port", "0"]
     flags += ["--dist-init-addr", f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}"]
     if layers := config.parallelism.stage_layers:  # which may have come from the environment

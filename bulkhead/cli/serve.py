@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from bulkhead.cli import nodes, sglang
+from bulkhead.cli import keys, nodes, sglang
 from bulkhead.cli.flags import GROUPS
 from bulkhead.cli.options import add_groups
 from bulkhead.messages.base import Role
@@ -33,6 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
     configure_logging(Role.SUPERVISOR, arguments.log_level)
     secret = nodes.take_secret(arguments)  # first, since the model may take long to download
     config = resolve_flags(arguments)
+    keys.withhold_from_children()
     if config.cluster:
         return nodes.serve(config, secret)
 

@@ -1,3 +1,4 @@
+import importlib.metadata
 import os
 from argparse import Namespace
 
@@ -8,7 +9,7 @@ from bulkhead.actors.cluster import terms
 from bulkhead.actors.cluster.hub import open_hub
 from bulkhead.actors.cluster.terms import FLAGS, OWN, disagreement, localise, terms_of
 from bulkhead.cli.flags import GROUPS
-from bulkhead.cli.nodes import SECRET_VARIABLE, take_secret
+from bulkhead.cli.nodes import SECRET_VARIABLE, flags_for_others, take_secret
 from bulkhead.messages.config import (
     ClusterConfig,
     Rung,
@@ -30,6 +31,7 @@ def on(machine, gpu_id=0):
         speculation=SpeculationConfig(
             draft=DraftSpec(model=model, target_layers=(0,), mask_token=1)
         ),
+        tokenizer={"folder": machine},
         tiers={"storage": storage},
         executor={"gpu_id": gpu_id},
         supervisor={"state_dir": machine, "crash_dump_folder": machine},
@@ -54,6 +56,7 @@ def test_the_tables_name_real_settings_and_flags(monkeypatch):
     flags = {name for group in GROUPS.values() for flag in group for name in flag.names}
     assert {flag for each in FLAGS.values() for flag in each.split(" or ")} <= flags
     monkeypatch.setattr(terms, "OWN", ())
+    monkeypatch.setattr(terms, "NODE_0_ONLY", ())
     assert {*FLAGS, *OWN} <= terms_of(on("first")).keys()
 
 
@@ -78,6 +81,22 @@ def test_another_version_is_named_alone(monkeypatch):
     monkeypatch.setattr(terms, "__version__", "99")
     said = disagreement(1, terms_of(make_config(model={"layers": 3})), ours)
     assert said.startswith("Bulkhead's version is 99 on node 1") and "layers" not in said
+
+
+def test_another_torch_is_named(monkeypatch):
+    ours, version = terms_of(make_config()), importlib.metadata.version
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "1" * (name == "torch"))
+    said = disagreement(1, terms_of(make_config()), ours)
+    assert said.startswith(f"torch's version is 1 on node 1 and {version('torch')} on node 0")
+
+
+def test_another_tokenizer_is_named(tmp_path_factory):
+    def having(text):
+        (file := tmp_path_factory.mktemp("tokenizer") / "tokenizer.json").write_text(text)
+        return make_config(tokenizer={"folder": str(file.parent)})
+
+    assert differences(having("{}"), having("{}")) is None
+    assert "'tokenizer.json' is 2 bytes" in differences(having("[]"), having("{}"))
 
 
 def test_weights_are_told_apart_by_their_contents(tmp_path_factory):
@@ -128,7 +147,6 @@ def test_a_secret_is_taken_out_of_the_environment(nnodes, taken, monkeypatch):
 def test_a_secret_that_is_missing_or_weak_is_refused_without_being_shown(monkeypatch):
     with pytest.raises(StartError, match="needs a secret"):
         secret()
-    assert secret(backend="ray") != secret(backend="ray")
     with pytest.raises(StartError, match=r"^cannot read --cluster-secret-file: No such file or"):
         secret(SECRET.decode())
     with pytest.raises(StartError, match="16 to 4096 bytes"):
@@ -136,5 +154,13 @@ def test_a_secret_that_is_missing_or_weak_is_refused_without_being_shown(monkeyp
     for weak in ("", "hunter2" + " " * 20):
         monkeypatch.setenv(SECRET_VARIABLE, weak)
         with pytest.raises(StartError, match="16 to 4096 bytes") as refusal:
-            secret(backend="ray")
+            secret()
         assert "hunter2" not in str(refusal.value)
+
+
+def test_ray_is_told_no_secret_that_outlives_the_server(monkeypatch):
+    monkeypatch.setenv(SECRET_VARIABLE, SECRET.decode())
+    assert len({SECRET, secret(backend="ray"), secret(backend="ray")}) == 3
+    own = "--api-key hunter2 --model m --admin-api-key=hunter3 --api-k hunter4 --tp=2"
+    flags = flags_for_others(own.split(), make_config(), "10.0.0.1", 5)
+    assert flags[:3] == ["--model", "m", "--tp=2"] and "hunter" not in str(flags)

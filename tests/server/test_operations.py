@@ -25,6 +25,7 @@ def test_keys_open_the_commands_and_are_written_nowhere(tmp_path, dummy):
                 server.inject("exception")
             stream.advance(2)
         info = server.get("/server_info").text
+        assert not any(KEYS.keys() & child.environ().keys() for child in server.descendants())
         assert server.cli("stop", "--admin-api-key", "admin-secret").returncode == 0
         assert server.wait_for_exit() == 0
 

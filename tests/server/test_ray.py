@@ -17,6 +17,7 @@ from tests.server.streams import PATIENCE_S
 from tests.server.tiers import plain
 
 HEAD = f"{ADDRESSES[0]}:6379"
+KEY = "what-clients-know"
 RAY = "--distributed-executor-backend", "ray"
 
 
@@ -74,7 +75,7 @@ def test_ray_starts_and_restarts_the_other_node(machines, ray, launch, cold, min
         ray.add(0)
         assert "--nnodes is 2, and Ray has only 1" in refusal()
         ray.add(1)
-        server = launch(*flags, env=ray.env)
+        server = launch(*flags, "--api-key", KEY, env=ray.env, key=KEY)
         witness = Witness(server)
         witness.kill_rank(1)
         with witness.streaming() as incidents:
@@ -83,6 +84,7 @@ def test_ray_starts_and_restarts_the_other_node(machines, ray, launch, cold, min
 
         supervisor = node_supervisor(server)
         family = [supervisor.parent(), supervisor, *supervisor.children()]
+        assert str(minuscule_model) not in str([process.cmdline() for process in family])
         server.close()
         until(lambda: all(map(is_gone, family)), "Ray to clean up")
     witness.compare_with(cold.server)

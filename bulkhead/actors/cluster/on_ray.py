@@ -4,6 +4,7 @@ Ray does no more than that: what it starts is `bulkhead serve --node-rank N`. It
 reservation belong to this process, so they end with it, however it ends.
 """
 
+import json
 import logging
 import os
 import signal
@@ -38,16 +39,16 @@ class Berth:
 
     def run(self, flags: list[str], secret: bytes, folder: str) -> str:
         """Until the node's supervisor ends, and says why. If this actor dies, Ray calls again."""
-        command = [sys.executable, "-P", "-m", TETHER, str(os.getpid()), "serve", *flags]
+        words = ["serve", *flags, "--cluster-secret-file", "/dev/stdin"]
         with subprocess.Popen(
-            [*command, "--cluster-secret-file", "/dev/stdin"],
+            [sys.executable, "-P", "-m", TETHER, str(os.getpid())],
             stdin=subprocess.PIPE,
             stderr=subprocess.PIPE,
             cwd=folder if os.path.isdir(folder) else None,
         ) as node:
             assert node.stdin and node.stderr
             with suppress(BrokenPipeError), node.stdin:
-                node.stdin.write(secret)
+                node.stdin.write(json.dumps(words).encode() + b"\n" + secret)
             last = ""
             for line in node.stderr:
                 last = line.decode(errors="replace").rstrip()

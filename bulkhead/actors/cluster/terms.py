@@ -1,6 +1,7 @@
 """What the nodes of a server must agree on, and what each decides for itself."""
 
 import hashlib
+import importlib.metadata
 import json
 import os
 from collections.abc import Iterator
@@ -16,11 +17,14 @@ from bulkhead.messages.config import Config, StartError
 Terms: TypeAlias = dict[str, str]
 
 VERSION = "Bulkhead's version"
+LIBRARIES = ("torch", "llguidance")
+"""Ranks must speak one NCCL, and each builds the same grammar masks by itself."""
 NODE_0_ONLY = ("gateway", "tokenizer")
 OWN = (
     "cluster",
     "log_level",
     "model.folder",
+    "tokenizer.folder",
     "speculation.draft.model.folder",
     "executor.gpu_id",
     "supervisor.state_dir",
@@ -72,16 +76,22 @@ FLAGS = {
     "supervisor.node_timeout_s": "--dist-timeout",
 }
 SAMPLES, SAMPLE_BYTES = 16, 4096
-"""Of each weight file: enough to tell two fine-tunes apart, in no time even on a network disk."""
+"""Of each file: enough to tell two fine-tunes apart, in no time even on a network disk."""
 MOST_NAMED = 6
 
 
 def terms_of(config: Config) -> Terms:
-    terms = {VERSION: __version__, **dict(_settings("", config))}
-    if not config.executor.dummy_weights:
-        terms |= _weights("model", config.model.folder)
-        if config.draft:
-            terms |= _weights("draft model", config.draft.model.folder)
+    versions = {f"{name}'s version": importlib.metadata.version(name) for name in LIBRARIES}
+    terms = {VERSION: __version__, **versions, **dict(_settings("", config))}
+    try:
+        if (vocabulary := Path(config.tokenizer.folder, "tokenizer.json")).exists():
+            terms["the tokenizer's file 'tokenizer.json'"] = _fingerprint(vocabulary)
+        if not config.executor.dummy_weights:
+            terms |= _weights("model", config.model.folder)
+            if config.draft:
+                terms |= _weights("draft model", config.draft.model.folder)
+    except OSError as error:
+        raise StartError(f"cannot read the model's files: {error}") from error
     return terms
 
 
@@ -133,13 +143,10 @@ def _title(name: str) -> str:
 
 
 def _weights(whose: str, folder: str) -> Terms:
-    try:
-        # Some checkpoints have a second copy of their weights, under another name.
-        every = sorted(Path(folder).glob("*.safetensors"))
-        paths = [path for path in every if path.name.startswith("model")] or every
-        terms = {f"the {whose}'s file {path.name!r}": _fingerprint(path) for path in paths}
-    except OSError as error:
-        raise StartError(f"cannot read the {whose}'s weights: {error}") from error
+    # Some checkpoints have a second copy of their weights, under another name.
+    every = sorted(Path(folder).glob("*.safetensors"))
+    paths = [path for path in every if path.name.startswith("model")] or every
+    terms = {f"the {whose}'s file {path.name!r}": _fingerprint(path) for path in paths}
     return {f"the list of the {whose}'s weight files": str([path.name for path in paths]), **terms}
 
 
