@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 
 import httpx
 import pytest
@@ -43,8 +44,12 @@ def health(machines, node):
 
 def memory(node):
     """The files that its supervisor holds."""
-    links = os.scandir(f"/proc/{node.process.pid}/fd")
-    return {link.stat().st_ino for link in links if "memfd:" in os.readlink(link)}
+    files = set()
+    for link in os.scandir(f"/proc/{node.process.pid}/fd"):
+        with suppress(FileNotFoundError):  # a socket has closed meanwhile
+            if "memfd:" in os.readlink(link):
+                files.add(link.stat().st_ino)
+    return files
 
 
 def test_streams_outlast_a_rank_a_cut_link_and_a_node(machines, start, cold, tmp_path):
