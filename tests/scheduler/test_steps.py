@@ -25,6 +25,19 @@ def test_decodes_ride_in_front_of_prefill_chunks():
     assert rig.scheduler.idle
 
 
+@pytest.mark.parametrize(
+    ("lengths", "batches"),
+    [
+        ([300, 300, 300], [{0: 300}, {1: 300}, {2: 300}]),
+        ([100, 100, 100, 100], [{0: 100, 1: 100, 2: 100}, {3: 100}]),
+        ([600, 600, 600], [{0: 600, 1: 424}, {1: 176, 2: 600}]),
+    ],
+)
+def test_a_first_token_waits_for_later_prompts_only_in_a_short_step_or_a_backlog(lengths, batches):
+    rig = Rig(pool_tokens=4096, prefill_tokens=1024, context_tokens=1024)
+    assert rig.run(*(request(n, [n] * length, 1) for n, length in enumerate(lengths))) == batches
+
+
 def test_a_request_is_sent_once_and_then_only_its_new_pages():
     rig = Rig(pool_tokens=40, steps_in_flight=2)
     rig.tell(request(1, prompt(10, 8)))

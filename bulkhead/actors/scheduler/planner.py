@@ -25,6 +25,9 @@ from bulkhead.messages.steps import Admission, Step, StepFinished
 LOAD_BUDGETS = 4
 """Once a step loads this many times its prompt tokens, it takes no more: its decodes wait too."""
 
+EFFICIENT_TOKENS = 256
+"""In a shorter step, reading the weights takes longer than the arithmetic."""
+
 
 @attrs.define
 class RowEdits:
@@ -113,6 +116,8 @@ class Planner:
             else:
                 prefills[request] = take
                 budget_tokens -= take
+                if take == owed and self._ends_early(sum(prefills.values())):
+                    budget_tokens = 0
         if not decodes and not prefills:
             return None
         blocks = {} if short_of_pages else self._blocks(decodes, timed=not prefills)
@@ -158,6 +163,14 @@ class Planner:
             request.lose_row()
             self._seating.ask_for_grammar(request)
             self._seating.settle(request)
+
+    def _ends_early(self, prompt_tokens: int) -> bool:
+        """Whether a step that completes a prompt takes no other, whose work would delay its token.
+
+        Only a backlog is worth the last few per cent that the longest steps gain.
+        """
+        efficient = max(EFFICIENT_TOKENS, self._limits.prefill_tokens // 4)
+        return prompt_tokens >= efficient and not self._seating.queue
 
     @property
     def _drafts_in_flight(self) -> bool:
