@@ -1,6 +1,7 @@
 """In float32, a server of several ranks or replicas answers as one rank does, through faults."""
 
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -55,9 +56,15 @@ def references(one_rank):
 
 
 @pytest.fixture(scope="module")
-def shared_server(tmp_path_factory, flags):
+def tripwires(tmp_path_factory):
+    return tmp_path_factory.mktemp("tripwires")
+
+
+@pytest.fixture(scope="module")
+def shared_server(tmp_path_factory, flags, tripwires):
     more = "--tp-size", 2, "--standby", 1
-    with serving(tmp_path_factory.mktemp("server"), *flags, *more) as server:
+    env = {"PYTHONPATH": str(Path(__file__).with_name("tripwire")), "TRIPWIRES": str(tripwires)}
+    with serving(tmp_path_factory.mktemp("server"), *flags, *more, env=env) as server:
         yield server
 
 
@@ -83,12 +90,15 @@ def test_pages_stored_at_another_tp_size_are_a_clean_miss(server, one_rank):
     assert metric(server, FAILURES) == 0
 
 
-def test_conversations_go_on_when_a_rank_is_killed_among_their_transfers(server, one_rank):
+@pytest.mark.parametrize("thread", ["device", "offloader"], ids=["load", "offload"])
+def test_conversations_go_on_when_a_rank_is_killed_in_mid_transfer(
+    server, one_rank, tripwires, thread
+):
     heirs = pids(server, role="standby")
     with Conversations(server, one_rank) as conversations:
         conversations.wait_for_host_hits(3)
         with server.recording() as incidents:
-            server.signal("executor-1")
+            (tripwires / f"{server.actor('executor-1')['pid']}-{thread}").touch()
         conversations.wait_for_host_hits(6)
     [incident] = incidents
     assert (incident["kind"], incident["rank"], incident["recomputed_tokens"]) == ("kill", 1, 0)
