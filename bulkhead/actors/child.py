@@ -57,6 +57,8 @@ class Actor(Generic[M]):
         die_with_parent(int(sys.argv[1]))
         launch = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Launch)
         configure_logging(self.role, launch.config.log_level)
+        if launch.gate is not None:
+            os.read(launch.gate, 1)
         port = Port[M](launch.directory, launch.epoch, self.accepts)
         trio.run(self.live, port, launch)
         # The supervisor ends this process when it suits the takeover. An exit of our own could

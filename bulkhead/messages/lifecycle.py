@@ -38,6 +38,8 @@ class Launch(Record, frozen=True):
     memory: HeldMemory | None = None
     address: str = "127.0.0.1"
     """This node's, at which the other ranks can reach it."""
+    gate: int | None = None
+    """A pipe, at whose end the actor may begin: the memory that it is to replace is free."""
 
 
 class Rendezvous(Message, frozen=True):

@@ -1,7 +1,9 @@
 import itertools
 import os
+import select
 import socket
 import subprocess
+import threading
 from contextlib import closing
 
 import msgspec
@@ -32,12 +34,13 @@ def children(monkeypatch):
 
         def __init__(self, command, stdin, pass_fds, **_):
             launch = msgspec.msgpack.decode(stdin.read(), type=Launch)
-            assert launch.descriptors == pass_fds
+            assert {*launch.descriptors, launch.gate} - {None} == set(pass_fds)
             self.module = command[3]
             self.files = [os.readlink(f"/proc/self/fd/{each}") for each in pass_fds]
             self.inodes = [os.fstat(each).st_ino for each in pass_fds]
             started.append(self)
             if launch.memory is None:
+                self.gate = os.fdopen(os.dup(launch.gate), "rb")
                 made = [os.memfd_create(name) for name in NAMES]
                 self.made = [os.fstat(each).st_ino for each in made]
                 with socket.socket(fileno=os.dup(pass_fds[0])) as supervisor:
@@ -81,6 +84,25 @@ async def test_an_exit_is_noticed_however_many_children_are_being_waited_for(mon
     with closing(Processes(str(tmp_path), None)) as processes, trio.fail_after(PATIENCE_S):
         processes.spawn(Spawn(Role.SCHEDULER, 1, make_config()))
         assert await processes.wait(1) == 0
+
+
+def test_memory_is_freed_in_the_background_and_its_successor_waits(children, monkeypatch, tmp_path):
+    def slow_close(descriptor):
+        if os.fstat(descriptor).st_ino in first.made:
+            assert freed.wait(PATIENCE_S)
+        close(descriptor)
+
+    config = make_config(supervisor={"state_dir": str(tmp_path)})
+    close, freed = os.close, threading.Event()
+    with closing(Processes(str(tmp_path), None)) as processes:
+        processes.spawn(Spawn(Role.STANDBY, 1, config))
+        processes.spawn(Spawn(Role.STANDBY, 2, config, MEMORY))
+        first = children[0]
+        monkeypatch.setattr(os, "close", slow_close)
+        processes.spawn(Spawn(Role.STANDBY, 3, config))
+        assert select.select([children[-1].gate], [], [], 0)[0] == []
+        freed.set()
+        assert children[-1].gate.read() == b""
 
 
 def test_memory_is_held_for_each_rank_and_released_by_replica(children, tmp_path):

@@ -3,6 +3,10 @@
 import errno
 import os
 import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from queue import SimpleQueue
 from typing import TypeAlias
 
 Owner: TypeAlias = tuple[int, int]
@@ -17,12 +21,24 @@ class Holdings:
         self._held: dict[Owner, list[int]] = {}
         self._handovers: dict[Owner, socket.socket] = {}
         """Descriptors on their way through a socket keep their memory alive just as well."""
+        # Closing the last descriptor frees the memory, which takes seconds for a large host tier.
+        self._dropped: SimpleQueue[int | None] = SimpleQueue()
+        self._closer = threading.Thread(target=self._close_dropped, daemon=True)
+        self._closer.start()
 
-    def renew(self, owner: Owner) -> socket.socket:
-        """Lets go of what is held, and returns the socket into which to send what replaces it."""
+    @contextmanager
+    def renewing(self, owner: Owner) -> Iterator[tuple[int, int]]:
+        """Lets go of what is held. Gives the socket into which to send what replaces it, and a pipe
+        that ends once all that has been let go is free."""
         self._drop(owner)
         self._handovers[owner], theirs = socket.socketpair()
-        return theirs
+        with theirs:
+            freed, last = os.pipe()
+            self._dropped.put(last)
+            try:
+                yield theirs.fileno(), freed
+            finally:
+                os.close(freed)
 
     def of(self, owner: Owner) -> list[int]:
         if handover := self._handovers.pop(owner, None):
@@ -38,8 +54,18 @@ class Holdings:
             if replica in (None, owner[0]):
                 self._drop(owner)
 
+    def close(self) -> None:
+        """Returns when everything is free."""
+        self.release()
+        self._dropped.put(None)
+        self._closer.join()
+
     def _drop(self, owner: Owner) -> None:
         if handover := self._handovers.pop(owner, None):
-            handover.close()
+            self._dropped.put(handover.detach())
         for descriptor in self._held.pop(owner, []):
+            self._dropped.put(descriptor)
+
+    def _close_dropped(self) -> None:
+        while (descriptor := self._dropped.get()) is not None:
             os.close(descriptor)

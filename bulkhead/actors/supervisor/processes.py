@@ -75,8 +75,8 @@ class Processes:
         if order.memory is not None:
             held = self._holdings.of((config.replica, config.rank))
             return self._start(order, *(held if config.tiers else held[:HOST_TIER]))
-        with self._holdings.renew((config.replica, config.rank)) as handover:
-            return self._start(order, handover.fileno())
+        with self._holdings.renewing((config.replica, config.rank)) as (handover, freed):
+            return self._start(order, handover, gate=freed)
 
     def kill(self, epoch: Epoch) -> None:
         # The whole group, for the compilers that an executor may have started.
@@ -99,16 +99,16 @@ class Processes:
         for epoch, process in self._running.items():
             with suppress(subprocess.TimeoutExpired):  # it is stuck in the kernel
                 process.wait(timeout=self._exit_waits_s[epoch])
-        self.release()
+        self._holdings.close()
 
     def release(self, replica: int | None = None) -> None:
         self._holdings.release(replica)
 
-    def _start(self, order: Spawn, *descriptors: int) -> int:
+    def _start(self, order: Spawn, *descriptors: int, gate: int | None = None) -> int:
+        config, state_dir = order.config, order.config.supervisor.state_dir
         launch = Launch(
-            order.config, self._directory, order.epoch, descriptors, order.memory, self.address
+            config, self._directory, order.epoch, descriptors, order.memory, self.address, gate
         )
-        state_dir = order.config.supervisor.state_dir
         with tempfile.TemporaryFile(dir=self._directory) as stdin:
             stdin.write(msgspec.msgpack.encode(launch))
             stdin.seek(0)
@@ -118,7 +118,7 @@ class Processes:
                 [sys.executable, "-P", "-m", MODULES[order.role], str(os.getpid())],
                 stdin=stdin,
                 env=executor_environment(state_dir) if order.role is Role.STANDBY else None,
-                pass_fds=descriptors,
+                pass_fds=descriptors if gate is None else (*descriptors, gate),
                 start_new_session=True,
             )
         self._exit_waits_s[order.epoch] = (
