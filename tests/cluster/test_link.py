@@ -162,7 +162,9 @@ async def test_node_0s_key_alone_does_not_admit():
 
 
 @pytest.mark.parametrize(
-    ("more", "handshake_ms"), [(b"", 1), (b"\x06" + (1 << 20).to_bytes(8), wire.NEVER_MS)]
+    ("more", "handshake_ms"),
+    [(b"", 1), (b"\x06" + (1 << 20).to_bytes(8), wire.NEVER_MS)],
+    ids=["silence", "a frame of 1 MiB"],
 )
 async def test_a_stranger_who_stalls_or_announces_much_is_dropped(more, handshake_ms, monkeypatch):
     monkeypatch.setattr(wire, "HANDSHAKE_MS", handshake_ms)

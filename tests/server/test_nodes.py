@@ -104,6 +104,7 @@ def test_streams_outlast_a_rank_a_cut_link_and_a_node(machines, start, cold, tmp
 
 def test_requests_fail_while_a_node_stays_away(machines, start, cold, minuscule_model):
     flags = *plain(minuscule_model), "--tp-size", 2, "--dist-timeout", 1
+    flags += "--speculative-algorithm", "NGRAM"
     ids = prompt("returned")
     answer = cold.answer(ids)
     first, second = start(0, *flags), start(1, *flags)

@@ -15,7 +15,7 @@ from bulkhead.actors.cluster.link import SILENT_S, Pulse, Relay, resolve
 from bulkhead.actors.cluster.terms import Terms, disagreement, terms_of
 from bulkhead.actors.mailbox import Port
 from bulkhead.actors.mailbox.wire import DEAD_S, Keys, Switchboard
-from bulkhead.actors.supervisor.effects import Spawn
+from bulkhead.actors.supervisor.effects import SPREAD_ROLES, Spawn
 from bulkhead.messages.base import Epoch, Role
 from bulkhead.messages.config import Config, StartError
 from bulkhead.messages.inboxes import ToSupervisor
@@ -40,8 +40,6 @@ from bulkhead.messages.nodes import (
 
 log = logging.getLogger(__name__)
 
-SPREAD_ROLES = (Role.STANDBY, Role.STORAGE)
-"""These run on every node, and write only to the other roles, which run on node 0."""
 CONTEST_S = 1.0
 """A rank's holder that is heard this long after a rival came is alive, not just slow to arrive."""
 FAREWELL_S = 2.0
@@ -120,7 +118,7 @@ class Hub:
         return node in self._incarnations
 
     def spawn(self, order: Spawn) -> None:
-        if session := self._members.get(order.config.node):
+        if session := self._members.get(order.node):
             session.epochs.add(order.epoch)
             session.relay.cover(session.epochs)
             self._send(session, StartProcess(order.role, order.epoch, order.config, order.memory))

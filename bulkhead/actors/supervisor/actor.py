@@ -11,7 +11,7 @@ from typing import assert_never
 import trio
 from msgspec.structs import replace
 
-from bulkhead.actors.cluster.hub import SPREAD_ROLES, Hub, Joined, Lost, News
+from bulkhead.actors.cluster.hub import Hub, Joined, Lost, News
 from bulkhead.actors.mailbox import Port
 from bulkhead.actors.supervisor import records
 from bulkhead.actors.supervisor.core import Supervisor
@@ -83,7 +83,7 @@ class Shell:
             case Send(to, message):
                 if self._core.crew.has(to):
                     self._port.send(to, message)
-            case Spawn(role, _, config) if self._hub and role in SPREAD_ROLES and config.node:
+            case Spawn() if self._hub and effect.node:
                 self._hub.spawn(effect)
             case Spawn():
                 self._keeper.spawn(effect)

@@ -57,10 +57,9 @@ class Crew:
         self.children.append(child)
         for config, memory in members:
             epoch = self.last_epoch = self.last_epoch + 1
-            node = config.node if role in (Role.STANDBY, Role.STORAGE) else 0
-            child.processes.append(process := Process(epoch, config, node, memory))
+            self._effects.append(order := Spawn(role, epoch, config, memory))
+            child.processes.append(process := Process(epoch, config, order.node, memory))
             self.processes[epoch] = child, process
-            self._effects.append(Spawn(role, epoch, config, memory))
         return child
 
     def introduce(self, child: Child) -> None:

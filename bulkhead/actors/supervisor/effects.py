@@ -9,6 +9,9 @@ from bulkhead.messages.config import Config
 from bulkhead.messages.faults import CrashDump, Incident
 from bulkhead.messages.lifecycle import HeldMemory
 
+SPREAD_ROLES = (Role.STANDBY, Role.STORAGE)
+"""These run on every node, and write only to the other roles, which run on node 0."""
+
 
 @attrs.frozen
 class Send:
@@ -23,6 +26,10 @@ class Spawn:
     config: Config
     memory: HeldMemory | None = None
     """An executor that is given none lets go of what is held, and makes it anew."""
+
+    @property
+    def node(self) -> int:
+        return self.config.node if self.role in SPREAD_ROLES else 0
 
 
 @attrs.frozen
