@@ -26,6 +26,9 @@ class Model(nn.Module):
     A stage before the last has passed them on to the next, and has no head.
     """
 
+    taint: Tensor
+    """Added to the first token that is passed on. It is 0 until a drill asks for a NaN."""
+
     def head(self, hidden: Tensor) -> Tensor:
         """Logits. Few tokens need them, and they are far wider than the states."""
         raise NotImplementedError

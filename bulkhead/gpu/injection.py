@@ -1,6 +1,6 @@
 """Faults on demand. They are real: the same hardware and operating system report them."""
 
-import logging
+import math
 import os
 import resource
 import signal
@@ -16,8 +16,6 @@ from bulkhead.messages.base import unpack
 from bulkhead.messages.faults import Inject, InjectedKind
 from bulkhead.messages.steps import Step
 
-log = logging.getLogger(__name__)
-
 SPIN_CYCLES = 8 * 10**9
 """About 4.5 s: longer than a decode step is ever allowed, and bounded whatever else happens."""
 
@@ -27,16 +25,15 @@ class Injector:
     _prepared: Prepared
     poison_tokens: set[int] = attrs.field(factory=set)
     _prompts: dict[int, memoryview] = attrs.field(factory=dict)
-    _spoil_logits: bool = False
+    _nan_is_due: bool = False
 
     def inject(self, request: Inject) -> None:
         if request.kind == "poison":
             assert request.token_id is not None
             self.poison_tokens.add(request.token_id)
         elif request.kind == "nan":
-            self._spoil_logits = True
-            if not self._prepared.runner.draws:
-                log.warning("no NaN is injected: only the last stage's ranks have logits")
+            self._nan_is_due = True
+            self._prepared.runner.model.taint.fill_(math.nan)
         else:
             self._fault(request.kind)
 
@@ -50,10 +47,13 @@ class Injector:
             if np.isin(np.frombuffer(prompts, np.int32), list(self.poison_tokens)).any():
                 self._fault("illegal_access")
 
-    def before_sample(self, forward: Forward) -> None:
-        if self._spoil_logits:
-            self._spoil_logits = False
-            forward.logits[0, 0].fill_(float("nan"))
+    def after_forward(self, forward: Forward) -> None:
+        """A stage before the last has passed its NaN on by now. The last has logits to spoil."""
+        if self._nan_is_due:
+            self._nan_is_due = False
+            self._prepared.runner.model.taint.zero_()
+            if self._prepared.runner.draws:
+                forward.logits[0, 0].fill_(math.nan)
 
     def _fault(self, kind: InjectedKind) -> None:
         weights = self._prepared.weights.data

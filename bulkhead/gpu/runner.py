@@ -4,6 +4,10 @@ A step has three parts. The drafter writes its proposals into the token table, a
 rows' last tokens. The model runs over whatever the table holds. The sampler draws a token for each
 line of logits, and advances each row as far as what it drew is what was drafted. A plain decode is
 a block with nothing drafted.
+
+A graph pads its step, and so sends other sizes between ranks than an eager pass would. Which of
+them runs must therefore follow from the steps alone: every rank keeps every row's settings,
+whether or not it draws.
 """
 
 from collections.abc import Callable
@@ -84,12 +88,12 @@ class Runner:
         require(not step.drafted or bool(self._drafter), "a step drafts, and there is no drafter")
         page_size = self._config.limits.page_size
         batch = self._rows.apply(step, *(pool.slots // page_size for pool in self.pools))
-        for admission in step.admissions if self.draws else ():
+        for admission in step.admissions:
             self._sampler.admit(admission)
         return batch
 
     def forward(self, batch: HostBatch, before_layer: LayerHook | None = None) -> Forward:
-        stopwatch = Stopwatch(self._device) if self._config.speculation else None
+        stopwatch = Stopwatch(self._device) if self._drafter else None
         scorer = self._sampler.scorer
         eager = before_layer or scorer.prompt_spans(batch)
         if not eager and (shape := self._graphs.shape_for(batch)):
@@ -100,18 +104,21 @@ class Runner:
         plan = self._plan(batch)
         drafts = self._start_drafts(batch, plan.draft)
         hidden = self._run_model(plan, before_layer)
-        scores = scorer.score_prompts(batch, hidden, self.model.head)
+        scores = scorer.score_prompts(batch, hidden, self.model.head) if self.draws else []
         logits = self._head(hidden, plan.outline)
         return Forward(batch, plan.outline.lines, logits, drafts, scores, None, stopwatch)
 
     def sample(self, forward: Forward, masks: Masks | None = None) -> Drawn:
-        batch, sampler = forward.batch, self._sampler
-        logits = sampler.edit(forward.logits, batch, forward.lines, masks)
+        batch, logits, scores = forward.batch, forward.logits, forward.scores
+        sampler = self._sampler
+        if self.draws:
+            logits = sampler.edit(logits, batch, forward.lines, masks)
         if forward.recorded_draw and logits is forward.logits:
             drawn = forward.recorded_draw()
         else:
             drawn = self._draw(logits, forward.lines, masks)
-        scores = forward.scores + sampler.scorer.score_outputs(batch, forward.logits, drawn)
+        if self.draws:
+            scores = scores + sampler.scorer.score_outputs(batch, forward.logits, drawn)
         settle = None
         if batch.drafted:
             settle = self._rows.lengths.expect(batch.blocks.rows, batch.blocks.counts)

@@ -125,7 +125,7 @@ def _warm_up_batches(config: DeviceConfig) -> list[list[int]]:
 
 
 def _warm_up_rounds(config: DeviceConfig) -> list[tuple[list[int], int]]:
-    """Token counts, and how many of them are drafted. The last has the most lines of logits."""
+    """Token counts, and how many of them are drafted."""
     limits = config.limits
     if (block := min(config.block, limits.context_tokens, limits.decode_tokens)) == 1:
         return []
@@ -135,17 +135,22 @@ def _warm_up_rounds(config: DeviceConfig) -> list[tuple[list[int], int]]:
     totals = sorted(total for total in _matrix_classes(config) if block < total)
     drafted = min(limits.rows, limits.decode_tokens // block)
     sizes = {min(drafted, -(-total // block)) for total in totals}
-    # The other rows are as in the largest plain batch, but for what the budget of tokens forbids.
-    others = largest_batch(limits)[drafted:]
-    room = limits.step_tokens - drafted * block
-    while (excess := sum(others) - room) > 0:
-        *others, longest = sorted(others)
-        others += [max(1, longest - excess)] * (longest > 1)
+    # The most lines of logits, and the most tokens: they differ if blocks can take every row.
+    fullest = {drafted, min(drafted, largest_batch(limits).count(1))} - {0}
     return [
         *(([count], 1) for count in sorted(alone)),
         *(([block] * size, size) for size in sorted(sizes)),
-        ([block] * drafted + others, drafted),
+        *(([block] * size + _beside(limits, size, block), size) for size in sorted(fullest)),
     ]
+
+
+def _beside(limits: Limits, drafted: int, block: int) -> list[int]:
+    """The other rows of the largest batch, but for what the budget of tokens forbids."""
+    others, room = largest_batch(limits)[drafted:], limits.step_tokens - drafted * block
+    while (excess := sum(others) - room) > 0:
+        *others, longest = sorted(others)
+        others += [max(1, longest - excess)] * (longest > 1)
+    return others
 
 
 def _matrix_classes(config: DeviceConfig) -> set[int]:

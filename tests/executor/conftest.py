@@ -1,9 +1,18 @@
 import functools
+from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
+import torch
+from msgspec.structs import replace
 
+from bulkhead.gpu import collectives, runner
+from bulkhead.gpu.attention.torch_backend import TorchBackend
 from tests.executor.checkpoints import write_checkpoint
+from tests.executor.engine import configure
 from tests.executor.families import FAMILIES, write_family
+from tests.executor.peer import Peer, PeerProcess
+from tests.executor.ranks import Ranks
 
 
 @pytest.fixture(scope="session")
@@ -18,3 +27,33 @@ def checkpoint(smollm, tmp_path_factory):
         return str(write(family, tmp_path_factory.mktemp(family), smollm))
 
     return folder
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """So that a rank's error fails the test. The ranks are threads enough."""
+    monkeypatch.setattr(collectives, "PATIENCE", timedelta(seconds=200))
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def two_ranks(device, monkeypatch, impatient):
+    """Starts them, with graphs. A CPU's graph runs what was recorded again, padding and all."""
+
+    def start(folder, flags, kind=Peer):
+        config = configure(folder, flags)
+        executor = replace(config.executor, graph_rows=config.limits.rows)
+        return Ranks(replace(config, executor=executor), kind)
+
+    if device == "cuda":
+        peer, on_gpu = PeerProcess(), "--device cuda --attention-backend triton --gpu-id-step 0"
+        yield lambda folder, flags: start(folder, f"{flags} {on_gpu}", peer.join)
+        peer.process.kill()
+        return
+    plan = TorchBackend._plan_heads  # it reads the lengths, which a replay must do afresh
+    monkeypatch.setattr(TorchBackend, "_plan_heads", lambda *a: lambda *b: plan(*a)(*b))
+    monkeypatch.setattr(runner, "Recorder", lambda: SimpleNamespace(record=lambda work: work))
+    yield start

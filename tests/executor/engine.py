@@ -58,8 +58,6 @@ class Engine:
             speculation, "make_drafter", make_drafter or speculation.make_drafter
         ):
             self.prepared = Startup(config, kernels).load()
-        self._block = config.block
-        self.prepared.pool.protect(writable=True)
         self.scheduler = Scheduler(config)
         self.logits = defaultdict(dict)
         """By request, then by the position that they predict."""
@@ -69,9 +67,7 @@ class Engine:
         self.after_answer = lambda answer: None
         self.before_sample = lambda forward: None
         """These two are for a test to step in."""
-        self._matchers = Matchers(config)
-        self._worker = Worker(self.prepared, self._matchers)
-        self.prepared.runner.sample = self._sample
+        self._promote(config)
         self._announce_executor()
         if config.tiers:
             self.controller = CacheController(config, self.prepared.memory.host_pages)
@@ -81,12 +77,19 @@ class Engine:
             self._send(PeerUp(Role.CACHE_CONTROLLER, 2))
             self._tell_controller(PeerUp(Role.SCHEDULER, 3))
 
-    def take_over(self):
-        """As far as the scheduler can tell. The steps in flight have run, and are not reported."""
+    def take_over(self, successor=None):
+        """The steps in flight have run, and are not reported.
+
+        Without a successor's configuration, only the scheduler believes that anything has changed.
+        """
         answers = [self._pending.popleft()() for _ in range(len(self._pending))]
         self._pending += [lambda e=e: e for e in answers if isinstance(e, Found | Granted)]
         self._send(PeerDown(Role.EXECUTOR, 1))
         self._send(Verdict(1))
+        if successor:
+            held = self.prepared
+            self.prepared = Startup(successor).attach(held.memory, *held.descriptors)
+            self._promote(successor)
         self._announce_executor()
 
     def flush(self):
@@ -115,6 +118,12 @@ class Engine:
             for prompt, reply in zip(prompts, replies, strict=True)
         ]
         return list(map(tokens_of, replies)), logits
+
+    def _promote(self, config):
+        self.prepared.pool.protect(writable=True)
+        self._block, self._matchers = config.block, Matchers(config)
+        self._worker = Worker(self.prepared, self._matchers)
+        self.prepared.runner.sample = self._sample
 
     def _announce_executor(self):
         self._send(PeerUp(Role.EXECUTOR, 1, self.prepared.memory.pool_tokens, block=self._block))

@@ -1,9 +1,11 @@
 """The executor against a scripted supervisor and scheduler."""
 
+import gc
 import os
 import socket
 import subprocess
 import sys
+import weakref
 from contextlib import asynccontextmanager
 
 import pytest
@@ -13,6 +15,8 @@ from msgspec.structs import replace
 
 from bulkhead.actors.executor.actor import EXECUTOR
 from bulkhead.gpu.collectives import Collectives, open_store
+from bulkhead.gpu.runner import Runner
+from bulkhead.gpu.staging import Download
 from bulkhead.gpu.startup import Startup
 from bulkhead.messages.base import Role, pack, unpack
 from bulkhead.messages.faults import Faulted, FaultKind, Inject
@@ -117,6 +121,30 @@ async def test_a_fault_is_reported_by_its_kind(kind):
     assert "injection.py" in fault.traceback
 
 
+async def test_a_failed_executor_frees_no_download(monkeypatch):
+    """On a GPU they are pinned, and freeing one after a fault would abort the process."""
+    downloads, start = [], Download.start
+
+    def start_and_watch(tensor):
+        downloads.append(weakref.ref(host := tensor.clone()))
+        return start(host)
+
+    def fail(*_):
+        half_done = Download.start(torch.zeros(1))
+        raise RuntimeError(half_done)
+
+    async with promoted() as (stage, scheduler, _):
+        monkeypatch.setattr(Download, "start", start_and_watch)
+        await tokens_of(scheduler, first_step())
+        monkeypatch.setattr(Runner, "forward", fail)
+        scheduler.send(decode(2))
+        await stage.supervisor.expect(Faulted)
+    del stage, scheduler
+    gc.unfreeze()
+    gc.collect()
+    assert len(downloads) >= 2 and all(each() is not None for each in downloads)
+
+
 @pytest.mark.parametrize("peer", ["gone", "stuck"])
 async def test_a_rank_that_another_fails_reports_the_collective(monkeypatch, peer):
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)  # it would outlast the test
@@ -161,16 +189,18 @@ async def test_a_folder_without_weights_is_refused(tmp_path):
         assert "has no .safetensors file" in (await stage.supervisor.expect(StartRefused)).reason
 
 
-@pytest.mark.parametrize("region", ["weights", "pool"])
-def test_a_standby_cannot_write_to_held_memory(region):
-    program = f"""
-import resource
+def test_a_standby_cannot_write_to_held_memory():
+    program = """
+import os, resource
 from bulkhead.gpu.startup import Startup
 from bulkhead.testing import make_config
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-data = Startup(make_config()).load().{region}.data
-print(int(data[0]) >= 0, flush=True)
-data[0] = 1
+prepared = Startup(make_config()).load()
+for data in prepared.weights.data, prepared.pool.data:
+    print(int(data[0]) >= 0, flush=True)
+    if os.fork() == 0:
+        data[0] = 1
+        os._exit(0)
+    print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
 """
-    finished = subprocess.run([sys.executable, "-c", program], stdout=subprocess.PIPE)
-    assert (finished.stdout, finished.returncode) == (b"True\n", -11)
+    assert subprocess.check_output([sys.executable, "-c", program]) == b"True\n-11\n" * 2

@@ -12,8 +12,9 @@ from bulkhead.gpu import warmup
 from bulkhead.gpu.speculation.dflash import DFlashDrafter
 from bulkhead.kernels.fused.bundle import FusedKernels
 from bulkhead.messages.base import unpack
-from bulkhead.messages.config import StartError
+from bulkhead.messages.config import Rung, StartError
 from bulkhead.messages.requests import Sampling
+from bulkhead.messages.steps import Verified
 from tests.executor.drafts import FULL, SLIDING, Draft, write_llama
 from tests.executor.engine import Engine, configure, random_prompts, tokens_of
 from tests.executor.families import YARN, twin_of, write_family
@@ -170,20 +171,65 @@ def test_draft_logits_equal_the_plain_statement(monkeypatch, tmp_path, pair):
     assert min(len(logits) for _, _, logits, _ in watched.blocks) < BLOCK, "no block shrank"
 
 
-def test_gpt_oss_on_four_ranks_drafts_and_decodes_as_on_one(monkeypatch, tmp_path):
+def test_gpt_oss_on_four_ranks_drafts_and_decodes_as_on_one(monkeypatch, tmp_path, impatient):
     draft, flags = write_pair(tmp_path, "gpt-oss", num_key_value_heads=2, intermediate_size=128)
     watched, outputs, expected = watch(monkeypatch, tmp_path, f"{flags} --tp-size 4", Ranks)
     assert outputs == expected
     assert_equals_the_statement(watched, draft)
 
 
+def outputs_and_drafts(engine):
+    """The drafts are by the tokens that they follow, with whether a graph made them."""
+    tables, drafts = engine.prepared.runner._rows.tables, {}
+
+    def note(forward):
+        for row in forward.batch.blocks.rows.tolist():
+            tokens, known = tables.tokens[row].tolist(), int(tables.lengths[row]) + 1
+            drafts[*tokens[:known]] = tokens[known : known + BLOCK - 1], bool(forward.recorded_draw)
+
+    engine.before_sample = note
+    replies = engine.run(random_prompts([30, 1, 9]), [Sampling(n) for n in (6, 12, 9)])
+    return list(map(tokens_of, replies)), drafts
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_two_ranks_draft_in_graphs_as_one_does_without(two_ranks, tmp_path):
+    _, flags = write_pair(tmp_path, "llama, causal window")
+    flags = f"{LIMITS} {flags} --disable-speculative-backoff --max-running-requests 4"
+    expected, wanted = outputs_and_drafts(Engine(configure(tmp_path, flags)))
+    outputs, drafts = outputs_and_drafts(two_ranks(tmp_path, f"{flags} --tp-size 2"))
+    assert outputs == expected
+    replayed = [text for text in wanted if text in drafts and drafts[text][1]]
+    assert len(replayed) > 10
+    assert [drafts[text][0] for text in replayed] == [wanted[text][0] for text in replayed]
+
+
+def test_a_successor_without_speculation_goes_on_from_a_drafters_memory(tmp_path):
+    _, flags = write_pair(tmp_path, "llama, causal window")
+    config = configure(tmp_path, f"{LIMITS} {flags} --disable-speculative-backoff")
+    engine, prompts, answers = Engine(config), random_prompts([50, 45]), []
+
+    def step_down(answer):
+        answers.append(answer)
+        if len(answers) == 12:
+            engine.take_over(config.without(Rung.SPECULATION))
+
+    engine.after_answer = step_down
+    assert generate(engine, prompts) == generate(Engine(configure(tmp_path, LIMITS)), prompts)
+    assert answers[11].runs and isinstance(answers[12], Verified)
+    assert not any(each.bad_pages for each in answers[12:])
+    assert answers[13:] and not any(each.runs or each.busy_s for each in answers[13:])
+
+
 @pytest.mark.parametrize(
-    "sampling", [{}, {"temperature": 1.0, "seed": 5}], ids=["greedy", "seeded"]
+    ("sampling", "pool"),
+    [({}, "auto"), ({"temperature": 1.0, "seed": 5}, "auto"), ({}, "fp8_e4m3")],
+    ids=["greedy", "seeded", "FP8 KV"],
 )
-def test_a_useless_draft_changes_no_token(tmp_path, sampling):
+def test_a_useless_draft_changes_no_token(tmp_path, sampling, pool):
     _, flags = write_pair(tmp_path, "llama, causal window")
     plain, drafting = (
-        Engine(configure(tmp_path, f"{LIMITS} {more}"))
+        Engine(configure(tmp_path, f"{LIMITS} --kv-cache-dtype {pool} {more}"))
         for more in ("", f"{flags} --disable-speculative-backoff")
     )
     rounds, prompts = [], random_prompts([50, 61, CONTEXT - 2])

@@ -4,8 +4,10 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from bulkhead.gpu import warmup
 from bulkhead.kernels.fused.bundle import FusedKernels
 from tests.executor.engine import Engine, configure, oracle_logits, random_prompts
+from tests.executor.families import twin_of, write_family
 
 CROWDED = "--chunked-prefill-size 24 --max-total-tokens 176 --max-running-requests 4"
 
@@ -41,12 +43,16 @@ def test_a_request_can_fill_the_context_and_the_pool_exactly(checkpoint):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's interpreter is off")
-def test_the_gpu_kernels_serve_a_model_under_the_interpreter(checkpoint):
-    config = configure(checkpoint("qwen3"), f"{CROWDED} --dtype float32")
+def test_the_gpu_kernels_serve_a_model_under_the_interpreter(monkeypatch, tmp_path):
+    """Its time goes by heads, tokens and words, so there are few of each."""
+    sizes = {"num_hidden_layers": 2, "mlp_only_layers": [0, 1], "num_attention_heads": 2}
+    write_family("qwen3-moe", tmp_path, vocab_size=5000, **sizes)
+    monkeypatch.setattr(warmup, "CPU_PREFILL_TOKENS", 1)
+    config = configure(tmp_path, f"{CROWDED} --dtype float32")
     config = replace(config, executor=replace(config.executor, attention_backend="triton"))
     prompts = random_prompts([20, 30], shared=16)
     outputs, logits = Engine(config, FusedKernels()).generate(prompts, 3)
-    assert_greedy_equals_transformers(checkpoint("qwen3"), prompts, outputs, logits)
+    assert_greedy_equals_transformers(twin_of(tmp_path), prompts, outputs, logits)
 
 
 def test_a_seeded_stream_is_the_same_alone_crowded_cached_and_preempted(checkpoint):

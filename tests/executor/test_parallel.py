@@ -2,21 +2,23 @@
 
 import json
 import shutil
-from datetime import timedelta
 
+import numpy as np
 import pytest
 import torch
 
-from bulkhead.gpu import collectives
-from bulkhead.messages.requests import Sampling
+from bulkhead.messages.base import pack, unpack
+from bulkhead.messages.faults import Inject
+from bulkhead.messages.requests import Sampling, Scoring
+from bulkhead.messages.steps import NOT_FINITE, Admission, Step
 from tests.executor.engine import Engine, configure, random_prompts, tokens_of
 from tests.executor.families import DEEPSEEK_V3, twin_of, write_family
-from tests.executor.ranks import PeerProcess, Ranks
+from tests.executor.ranks import Ranks
 from tests.executor.test_models import CROWDED, assert_as_close_as_transformers
 from tests.executor.test_transfers import SMALL, TIERS, converse, host_tokens
 from tests.executor.test_weights import edit
 
-TP2, TP4 = "--tp-size 2", "--tp-size 4"
+TP2, TP4, PP2 = "--tp-size 2", "--tp-size 4", "--pp-layer-partition 1,3"
 PP3, BOTH = "--pp-layer-partition 1,2,1", "--tp-size 2 --pp-size 2"
 
 SIZES = {"num_hidden_layers": 4, "vocab_size": 5003}
@@ -37,15 +39,7 @@ CHANGES = {
 }
 """Widths that split unevenly, and KV heads that four ranks outnumber."""
 
-
-@pytest.fixture(autouse=True)
-def impatient(monkeypatch):
-    """So that a rank's error fails the test. The ranks are threads enough."""
-    monkeypatch.setattr(collectives, "PATIENCE", timedelta(seconds=200))
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+pytestmark = pytest.mark.usefixtures("impatient")
 
 
 def write(family, folder, **changes):
@@ -156,18 +150,36 @@ def test_ranks_agree_on_the_sizes_of_the_pool_and_the_host_tier(tmp_path):
     assert first.host_pages == 10**6 // (16 * (3 * 2 * 2 * 128 * 2 + 4))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("layout", [TP2, "--pp-layer-partition 1,3"], ids=["TP", "PP"])
-@pytest.mark.parametrize("family", ["llama-fp8-static", "gpt-oss"])
-def test_two_ranks_on_one_card_with_graphs(tmp_path, family, layout):
+@pytest.mark.parametrize(
+    ("device", "family", "layout"),
+    [
+        pytest.param("cpu", "gpt-oss", PP2, id="cpu-PP"),
+        *(
+            pytest.param("cuda", family, layout, id=f"cuda-{family}-{name}", marks=pytest.mark.gpu)
+            for family in ("llama-fp8-static", "gpt-oss")
+            for name, layout in {"TP": TP2, "PP": PP2}.items()
+        ),
+    ],
+)
+def test_two_ranks_with_graphs(two_ranks, tmp_path, family, layout):
+    """Short chunks, since longer ones have kernels of their own to compile."""
     write(family, tmp_path, decisive=family == "gpt-oss")
-    flags = (
-        "--device cuda --attention-backend triton --gpu-id-step 0 --cuda-graph-max-bs 4 "
-        f"--max-running-requests 4 --chunked-prefill-size 64 --max-total-tokens 1024 {layout}"
-    )
-    ranks, prompts = Ranks(configure(tmp_path, flags), PeerProcess), random_prompts([90, 1, 21])
-    try:
-        generated = ranks.generate(prompts, [12, 9, 6])
-    finally:
-        ranks.peers[0].process.kill()
-    assert_as_close_as_transformers(twin_of(tmp_path), "bfloat16", prompts, *generated)
+    flags = "--max-running-requests 4 --chunked-prefill-size 16 --max-total-tokens 1024"
+    ranks, prompts = two_ranks(tmp_path, f"{flags} {layout}"), random_prompts([90, 1, 21])
+    outputs, logits = ranks.generate(prompts, [12, 9, 6])
+
+    def three_rows(scored):
+        """One token each, which a graph would pad to four."""
+        sampling = Sampling(1, scoring=Scoring(0, prompt_from=1) if scored else None)
+        tokens, score_from = pack([*prompts[1], 77]), 1 if scored else None
+        admissions = [
+            Admission(row, tokens, 2, 0, pack([row + 1]), sampling, score_from) for row in range(3)
+        ]
+        return ranks.bypass(Step(0, admissions, b"", pack(range(3)), pack([1] * 3)))
+
+    found = [np.frombuffer(each.scores.logprobs, np.float32)[0] for each in three_rows(True).scored]
+    assert found == pytest.approx([float(logits[1][0].log_softmax(0)[77])] * 3, abs=0.1)
+    ranks.tell(0, Inject("nan"))
+    for spoilt in [True, False, False], [False] * 3:
+        assert [token == NOT_FINITE for token in unpack(three_rows(False).tokens)] == spoilt
+    assert_as_close_as_transformers(twin_of(tmp_path), "bfloat16", prompts, outputs, logits)

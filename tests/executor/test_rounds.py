@@ -149,7 +149,7 @@ def test_any_draft_under_chunking_prefix_hits_and_preemption(twins, device, accu
     twins.compare(PROMPTS, greedy_and_seeded(4, 40), accuracy)
     assert twins.engine.admissions - before > len(PROMPTS), "nothing was preempted"
     assert twins.engine.cached_tokens > 0
-    assert set(twins.runs) == lengths if lengths else np.mean(twins.runs) > 4
+    assert set(twins.runs) == lengths if lengths else np.mean(twins.runs) > 4, twins.runs
     assert bool(twins.replays) == (device == "cuda")
 
 

@@ -11,8 +11,8 @@ from bulkhead.gpu.sizing import (
     gpu_pool_tokens,
     host_tier_pages,
 )
-from bulkhead.gpu.warmup import largest_batch
-from bulkhead.messages.config import StartError, TiersConfig
+from bulkhead.gpu.warmup import _warm_up_rounds, largest_batch
+from bulkhead.messages.config import SpeculationConfig, StartError, TiersConfig
 from bulkhead.messages.layout import pool_pages
 from bulkhead.messages.model import LocalAttention
 from bulkhead.testing import make_config
@@ -79,6 +79,22 @@ def test_the_cpu_pool_holds_the_context_if_memory_allows():
 def test_the_batch_that_is_measured_fills_the_rows_and_the_budget(rows, prefill_tokens, counts):
     config = make_config(limits={"rows": rows, "prefill_tokens": prefill_tokens})
     assert largest_batch(config.limits) == counts
+
+
+@pytest.mark.parametrize("rows", [1, 2, 8, 32, 33, 600])
+def test_the_rounds_that_are_measured_reach_the_most_tokens_and_the_most_lines(rows):
+    config = make_config(
+        limits={"rows": rows, "block": 16, "prefill_tokens": 200},
+        executor={"device": "cuda"},
+        speculation=SpeculationConfig(),
+    )
+    limits, rounds = config.limits, _warm_up_rounds(config)
+    blocks = min(rows, limits.decode_tokens // 16)
+    lines = max(len(counts) + sum(counts[:n]) - n for counts, n in rounds)
+    assert lines == min(limits.step_tokens, rows + 15 * blocks)
+    most = min(limits.step_tokens, 200 + rows - 1 + 15 * min(blocks, rows - 1)) if rows > 1 else 16
+    assert max(sum(counts) for counts, _ in rounds) == most
+    assert all(len(counts) <= rows and min(counts) > 0 for counts, _ in rounds)
 
 
 def test_a_reload_gets_the_same_pool_though_a_little_less_is_free():

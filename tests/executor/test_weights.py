@@ -132,9 +132,10 @@ def test_the_digest_sees_the_last_bit_of_every_parameter(tmp_path, family):
 
 
 def test_the_digest_does_not_change_between_releases():
-    model = torch.nn.ModuleDict({"both": Projection(2, {"a": 1, "b": 2}, bias=True)})
+    mlp = torch.nn.ModuleDict({"both": Projection(2, {"a": 1, "b": 2}, bias=True)})
+    model = torch.nn.ModuleDict({"mlp": mlp})
     weights.bind(model, torch.arange(512).to(torch.uint8), torch.bfloat16)
-    assert weights.digest(model).hex()[:16] == "57afcaa783e2cc8d"
+    assert weights.digest(model).hex()[:16] == "b4855225092d482b"
 
 
 @pytest.mark.gpu

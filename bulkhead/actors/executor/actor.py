@@ -48,6 +48,12 @@ T = TypeVar("T")
 WATCH_INTERVAL_S = 0.25
 COMPILER_PATHS = ("triton/compiler/", "triton/runtime/build", "flashinfer/jit/", "llguidance/")
 
+_wreckage: list[object] = []
+"""Kept until the process is killed: a failed executor, and its threads' errors with their frames.
+
+They hold pinned memory. Freeing that after a device fault aborts the process before it can report.
+"""
+
 
 class Line:
     """Jobs that finish in order. Unbounded in name only: the scheduler bounds what it sends."""
@@ -122,10 +128,7 @@ class Executor:
             self._steps.to_collect.send_nowait((job, result))
 
     def _launch(self, job: Job) -> Result:
-        """Old results are dropped here, where the device has only just proved to be sound.
-
-        They hold pinned memory. If that is freed after a fault, torch aborts before we can report.
-        """
+        """Old results hold pinned memory, so they go where the device has just proved sound."""
         self._results.append(result := self._worker.launch(job))
         return result
 
@@ -180,8 +183,16 @@ class Executor:
 async def _call(
     thread: PinnedThread, config: Config, function: Callable[[], T], step: int | None = None
 ) -> T:
+    def call() -> T:
+        try:
+            with torch.inference_mode():
+                return function()
+        except Exception as error:  # kept on this thread, since nobody may be waiting any more
+            _wreckage.append(error)
+            raise
+
     try:
-        return await thread.run(torch.inference_mode()(function))
+        return await thread.run(call)
     except StartError:
         raise
     except Exception as error:
@@ -231,7 +242,11 @@ async def run(mailbox: Mailbox[ToExecutor], launch: Launch) -> None:
         executor = Executor(mailbox, launch.config, prepared, device)
         gc.freeze()  # a full collection over torch's objects would stall a step for 100 ms
         mailbox.send(Role.SUPERVISOR, Ready(prepared.memory if launch.memory is None else None))
-        await executor.serve()
+        try:
+            await executor.serve()
+        except Exception:
+            _wreckage.append(executor)
+            raise
 
 
 EXECUTOR = Actor(Role.EXECUTOR, ToExecutor, run)

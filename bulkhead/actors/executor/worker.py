@@ -114,10 +114,10 @@ class Worker:
         return lambda: replace(finished(), bad_pages=bad_pages(), load_s=arrival.seconds())
 
     def _sample(self, step: Step, forward: Forward) -> Callable[[], StepFinished]:
+        self._injector.after_forward(forward)
         if not self._runner.draws:
             return partial(self._runner.sample(forward).wait, step.number)
         masks, failures = self._matchers.masks(step, forward)
-        self._injector.before_sample(forward)
         drawn = self._runner.sample(forward, masks)
         self._matchers.follow(drawn)
         return lambda: replace(drawn.wait(step.number), grammar_failures=failures)

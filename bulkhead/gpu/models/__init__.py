@@ -6,6 +6,7 @@ from bulkhead.gpu.group import ALONE, Group
 from bulkhead.gpu.linear import choose_formats
 from bulkhead.gpu.models.decoder import Decoder
 from bulkhead.gpu.models.deepseek import DeepSeek
+from bulkhead.gpu.models.dflash import DraftModel
 from bulkhead.gpu.models.gpt_oss import GptOss
 from bulkhead.gpu.models.llama import Llama
 from bulkhead.gpu.models.llama4 import Llama4
@@ -43,8 +44,6 @@ def build_model(
     ):
         choose_formats(model, rule)
     if config.draft:
-        from bulkhead.gpu.speculation.dflash import DraftModel  # it imports this package
-
         _check_split(config.draft.model, config.shard.parts)
         model.draft = DraftModel(config.draft, spec.layers, rank, device)
     return model

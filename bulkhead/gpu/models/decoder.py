@@ -53,7 +53,7 @@ class Decoder(Model):
     def __init__(self, spec: ModelSpec, rank: Rank, device: torch.device) -> None:
         super().__init__()
         self.spec, self.rank, self.rope = spec, rank, Rope(spec, device)
-        shard = rank.shard
+        shard, self.taint = rank.shard, torch.zeros(1, device=device)
         if shard.first_layer == 0 or (shard.last and spec.tied_head):
             self.embed_tokens = Vocabulary(spec, rank)
         self.layers = nn.ModuleDict({str(n): self.make_layer(spec, rank, n) for n in shard.layers})
@@ -78,7 +78,8 @@ class Decoder(Model):
                 batch.features[index] = update + residual
         if shard.last:
             return self.norm(update, residual)
-        self.rank.group.send(residual.add_(update))
+        residual.add_(update)[0].add_(self.taint)
+        self.rank.group.send(residual)
         return residual
 
     def head(self, hidden: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from bulkhead.gpu.batch import Model
 from bulkhead.gpu.rows import Rows
+from bulkhead.gpu.speculation.dflash import DFlashDrafter
 from bulkhead.gpu.speculation.drafter import Drafter
 from bulkhead.gpu.speculation.ngram import NgramDrafter
 from bulkhead.kernels.bundle import Kernels
@@ -13,9 +14,4 @@ def make_drafter(
 ) -> Drafter | None:
     if config.block == 1:
         return None
-    if config.draft is None:
-        return NgramDrafter(kernels, rows)
-    # Imported on demand, as building a model imports this package for the draft's weights.
-    from bulkhead.gpu.speculation.dflash import DFlashDrafter
-
-    return DFlashDrafter(config, model, kernels, rows)
+    return DFlashDrafter(config, model, rows) if config.draft else NgramDrafter(kernels, rows)
