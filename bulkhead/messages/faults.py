@@ -89,6 +89,8 @@ class Interrupted(Message, frozen=True):
     steps: list[LostStep] = []
     never_served: bool = False
     """The executor died before it had verified the pool."""
+    copying: bool = False
+    """Pages were on their way to or from the host tier."""
 
 
 class Verdict(Message, frozen=True):

@@ -152,5 +152,28 @@ def test_a_useless_draft_is_given_up_unless_that_is_forbidden(backoff, least, mo
     while rig.steps:
         rounds += (drafted := rig.steps[0].drafted)
         assert unpack(rig.steps[0].counts)[0] == (4 if drafted else 1)
-        rig.finish(busy_s=0.015 if drafted else 0.01)
+        rig.finish({1: 100 + len(rig.tokens(1))}, busy_s=0.015 if drafted else 0.01)
     assert least <= rounds <= most and rig.load.speculating is not backoff
+
+
+def rounds_of_a_reply(text, *, right_from):
+    """Where each round began. A round costs three plain steps."""
+    rig, starts = drafting(context_tokens=1024), []
+    rig.tell(request(1, [10], len(text)))
+    while rig.steps:
+        at, drafted = len(rig.tokens(1)), rig.steps[0].drafted
+        starts += [at] * drafted
+        run = text[at : at + (4 if drafted and at >= right_from else 1)]
+        rig.finish({1: run}, busy_s=0.03 if drafted else 0.01)
+    return starts
+
+
+def test_a_reply_that_begins_to_copy_is_soon_drafted_again():
+    starts = rounds_of_a_reply(prompt(100, 80) * 2, right_from=80)
+    assert not [at for at in starts if 20 < at < 80]
+    assert len([at for at in starts if at >= 80]) >= 12
+
+
+def test_repetition_that_the_draft_does_not_follow_is_tried_ever_more_seldom():
+    fresh, looping = (rounds_of_a_reply(e, right_from=600) for e in (prompt(100, 600), [7] * 600))
+    assert len(fresh) < len(looping) <= len(fresh) + 5

@@ -6,6 +6,7 @@ import pytest
 
 from bulkhead.actors.cache_controller.core import CacheController
 from bulkhead.messages.base import Role, pack, unpack
+from bulkhead.messages.faults import Verdict
 from bulkhead.messages.lifecycle import PeerDown, PeerUp
 from bulkhead.messages.steps import Compile, Compiled, Offload, Offloaded, Verified, Verify
 from bulkhead.messages.tiers import NO_SLOT, Found, Granted, Lookup, Offer
@@ -148,3 +149,21 @@ def test_a_load_that_overtakes_the_audit_leaves_no_window_page_unverified():
         verified += unpack(checks[0].window_pages)
         rig.tell(Verified(b""))
     assert suspect in verified or second.window_page != suspect
+
+
+@pytest.mark.parametrize("granted_in_time", [True, False])
+def test_pages_whose_copy_a_takeover_stops_are_offered_again(granted_in_time):
+    rig = tiered()
+    miss(rig, request(1, prompt(10, 9), 1))
+    rig.run()
+    [offer] = rig.take(Offer)
+    grant = Granted(offer.ticket, pack([0, 1]))
+    if granted_in_time:
+        rig.tell(grant)
+    account = rig.kill_executor()
+    if not granted_in_time:
+        rig.tell(grant)
+    rig.promote()
+    assert (account.copying, rig.take(Offer)) == (granted_in_time, [])
+    rig.tell(Verified(b""), Verdict(account.dead))
+    assert [each.pages for each in rig.take(Offer)] == [offer.pages]

@@ -265,7 +265,10 @@ class Scheduler:
         in_flight = {request: None for flight in flights for request in flight.requests}
         involved = [each.suspect() for each in in_flight if each.phase is not Phase.ENDED]
         steps = describe(flights, in_full=bool(self._config.supervisor.crash_dump_folder))
-        account = Interrupted(peer.epoch, involved, steps, never_served=not self._serving)
+        copying = self.seating.tiers.copying
+        account = Interrupted(
+            peer.epoch, involved, steps, never_served=not self._serving, copying=copying
+        )
         self._unjudged.add(peer.epoch)
         self._stalled_since[peer.epoch] = self._last_progress if flights else now
         self._serving = False

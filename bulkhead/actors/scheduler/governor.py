@@ -3,7 +3,8 @@
 It keeps a balance of tries, where a try is the time lost by a round whose drafts are all rejected.
 A round spends one, and its accepted drafts earn as many as the time that they saved. So a good
 draft pays its own way, and has savings for a run of bad luck. Plain steps earn a small share of
-their time, which bounds what a useless draft can cost and has it tried again.
+their time, which bounds what a useless draft can cost and has it tried again. Where rounds are
+dear that takes hundreds of steps, so a reply that has begun to repeat itself gets a try for free.
 """
 
 from collections import defaultdict, deque
@@ -21,6 +22,9 @@ SHARE = 0.01
 
 LONGEST_WAIT = 512
 """Plain steps between tries, however dear a round has seemed."""
+
+LOOK_STEPS = 16
+"""Plain steps between looks for repetition. Twice as many after each free try that was in vain."""
 
 REMEASURE_ROUNDS = 250
 """A plain step is timed after so many rounds, and sooner while its timings are few."""
@@ -61,12 +65,25 @@ class Governor:
         self._balance = SAVINGS
         self._rounds_in_flight = 0
         self._newcomer = False
+        self._look_steps, self._steps_since_look = LOOK_STEPS, 0
         self.drafting = True
         """Drafts are paying, as against being tried now and then."""
 
     def welcome(self) -> None:
         """A request has given its first token, and may suit the draft better than the others."""
         self._newcomer = True
+
+    @property
+    def wants_forecast(self) -> bool:
+        return self._balance < 1 and self._steps_since_look >= self._look_steps
+
+    def forecast(self, rows: int, accepted: float) -> None:
+        """So many drafts would a row keep, to judge by the text."""
+        self._steps_since_look = 0
+        if accepted > self._loss_at(rows):
+            self._balance, self._look_steps = 1.0, min(2 * self._look_steps, LONGEST_WAIT)
+        else:
+            self._look_steps = LOOK_STEPS
 
     def allows(self, rows: int, *, timed: bool) -> bool:
         """Whether the next step should draft. It is `timed` if it has nothing but these decodes."""
@@ -89,9 +106,12 @@ class Governor:
                 self._costs[rows].rounds_left -= 1
             self._earn(accepted / self._loss_at(rows) - 1)
             self.drafting = self._balance >= 1
+            if self.drafting:
+                self._look_steps = LOOK_STEPS
 
     def end_plain(self, rows: int, busy_s: float, *, timed: bool) -> None:
         if self._hear(busy_s) and rows:
+            self._steps_since_look += 1
             if timed:
                 costs = self._costs[rows]
                 costs.plain.add(busy_s)

@@ -6,6 +6,7 @@ page may have to wait for the executor, but never for the controller.
 
 import itertools
 from collections.abc import Iterable
+from operator import attrgetter
 
 import attrs
 
@@ -85,6 +86,8 @@ class Offloads:
             for node, slot in granted
             if allowed and self._pages.lend(node)
         ]
+        if not allowed:
+            self._offer_again(node for node, _ in granted)
         if not copies:
             if granted:
                 self._link.send(Filled(grant.ticket, b""))
@@ -111,6 +114,7 @@ class Offloads:
 
     def fenced(self) -> None:
         """The executor that had the copies writes nothing more."""
+        self._offer_again(each.node for copies in self._copies.values() for each in copies)
         for ticket in list(self._copies):
             self._end(ticket, [])
 
@@ -121,6 +125,12 @@ class Offloads:
         for each in self._copies.pop(ticket):
             self._pages.take_back(each.page, each.window_page)
         self._link.end_copy(ticket, Filled(ticket, pack(filled)))
+
+    def _offer_again(self, nodes: Iterable[Node]) -> None:
+        """A page that never reached the host would make all those after it useless there."""
+        if self.occasions:
+            again = sorted([*nodes, *self._gathered], key=attrgetter("index"))
+            self._gathered, self._urgent = dict.fromkeys(again), True
 
     def _note_cold(self, nodes: Iterable[Node]) -> None:
         """With their ancestors, without which they would be of no use in storage."""

@@ -195,7 +195,11 @@ class Planner:
             timed = flight.uniform and flight.counts[0] == self.block
             governor.end_round(flight.decodes, accepted, result.busy_s, timed=timed)
         else:
-            governor.end_plain(flight.decodes, result.busy_s, timed=flight.uniform)
+            rows = flight.decodes
+            governor.end_plain(rows, result.busy_s, timed=flight.uniform)
+            if governor.wants_forecast and rows and self._blocks_fit(rows):
+                repeating = sum(each.repeats_itself() for each in flight.requests[:rows])
+                governor.forecast(rows, (self.block - 1) * repeating / rows)
         if any(output.position == 0 for output in commit.outputs):
             governor.welcome()
 

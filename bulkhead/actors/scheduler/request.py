@@ -17,6 +17,9 @@ from bulkhead.messages.steps import Admission, Compile
 FAVOURED_TOKENS = 64
 """How far a starved request may run before its priority counts again."""
 
+REPEATED_TOKENS = 12
+"""More than the phrases that any text has twice."""
+
 
 class Phase(enum.Enum):
     """A request that leaves keeps its row and pages until its steps in flight have reported."""
@@ -123,6 +126,11 @@ class Request:
         guilty, and recomputation lowers it, which would keep the innocent under suspicion.
         """
         return _milestone(len(self.tokens), self.furthest_chunk)
+
+    def repeats_itself(self) -> bool:
+        """Whether its last tokens have come before, in the prompt or the reply."""
+        text = self.tokens.tobytes()
+        return text.find(self.tokens[-REPEATED_TOKENS:].tobytes(), 0, len(text) - 1) >= 0
 
     def match(self, pages: Pages) -> list[Node]:
         return pages.match(self.tokens, self.reusable_tokens, self.submit.salt)

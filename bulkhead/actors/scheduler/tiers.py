@@ -25,7 +25,11 @@ class TierLink:
 
     @property
     def idle(self) -> bool:
-        return not (self._copying or self._orphaned or self._outbox)
+        return not (self.copying or self._outbox)
+
+    @property
+    def copying(self) -> bool:
+        return bool(self._copying or self._orphaned)
 
     def ticket(self) -> int:
         return next(self._tickets)
