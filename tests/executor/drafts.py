@@ -1,5 +1,6 @@
 """Small DFlash drafts in the published layout, and the algorithm stated without any cache."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -39,7 +40,8 @@ class Draft:
         self.target = transformers.AutoModelForCausalLM.from_pretrained(
             target_folder, dtype=torch.float32
         ).requires_grad_(False)
-        self._rope = Qwen3RotaryEmbedding(transformers.Qwen3Config(**self.config))
+        settings = copy.deepcopy(self.config)  # transformers writes into those of the rope
+        self._rope = Qwen3RotaryEmbedding(transformers.Qwen3Config(**settings))
 
     def write(self, folder):
         """Returns the flags that make a server use it."""

@@ -195,7 +195,8 @@ def outputs_and_drafts(engine):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_two_ranks_draft_in_graphs_as_one_does_without(two_ranks, tmp_path):
     _, flags = write_pair(tmp_path, "llama, causal window")
-    flags = f"{LIMITS} {flags} --disable-speculative-backoff --max-running-requests 4"
+    alike = "--disable-speculative-backoff --steps-in-flight 2"  # so that both plan the same steps
+    flags = f"{LIMITS} {flags} {alike} --max-running-requests 4"
     expected, wanted = outputs_and_drafts(Engine(configure(tmp_path, flags)))
     outputs, drafts = outputs_and_drafts(two_ranks(tmp_path, f"{flags} --tp-size 2"))
     assert outputs == expected
