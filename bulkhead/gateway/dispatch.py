@@ -98,14 +98,15 @@ class Dispatch:
         for request in requests:
             if witness.awaits_verdict(request):
                 continue
+            first = request.id - request.sampling.choice
             if witness.tokenizer.suspects:  # it is alone wherever it goes
                 self._place(request, replicas.choose(request, reached))
             elif request.id in turns:
                 self._place(request, turns[request.id].index)
             elif request.id in suspects:
                 continue
-            elif (first := request.id - request.sampling.choice) in by_prompt:
-                self._place(request, by_prompt[first])
+            elif (beside := by_prompt.get(first)) is not None and not replicas.each[beside].full:
+                self._place(request, beside)
             elif free and not self._prefers_successor(request, free):
                 by_prompt[first] = replicas.choose(request, free)
                 self._place(request, by_prompt[first])

@@ -84,7 +84,8 @@ class Replicas:
 
     def choose(self, request: Request, among: Sequence[Replica]) -> int:
         ready = [replica for replica in among if replica.status.state == "ready"]
-        busy = {replica.index: replica.busy for replica in ready or among}
+        seated = [replica for replica in ready if not replica.full]
+        busy = {replica.index: replica.busy for replica in seated or ready or among}
         return self.routing.choose(request.tokens, request.prompt.salt, busy)
 
     def _no_load(self, index: int) -> Load:

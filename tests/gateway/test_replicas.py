@@ -112,6 +112,13 @@ def test_prompts_are_spread_and_the_choices_of_one_stay_together():
     assert fleet.places == ["aaaa", "bd", "ce"]
 
 
+def test_nothing_queues_on_one_replica_while_another_has_a_seat():
+    fleet = Fleet(limits={"rows": 3})
+    fleet.admit("a", LONG, choices=5)
+    fleet.admit("b", LONG)
+    assert fleet.places == ["aaa", "aab"]
+
+
 def test_a_prefix_draws_its_requests_until_its_scheduler_dies():
     fleet = Fleet()
     fleet.admit("ab", LONG)

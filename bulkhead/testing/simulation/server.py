@@ -19,7 +19,7 @@ from bulkhead.testing.simulation.shells import (
     TokenizerProcess,
 )
 from bulkhead.testing.simulation.storage import StorageProcess
-from bulkhead.testing.simulation.world import World, node_of
+from bulkhead.testing.simulation.world import World
 
 Child: TypeAlias = (
     GatewayProcess
@@ -114,7 +114,7 @@ class Server:
                 assert_never(effect)
 
     def _spawn(self, order: Spawn) -> None:
-        node = self._world.nodes[order.epoch] = node_of(order)
+        node = self._world.nodes[order.epoch] = order.node
         assert node not in self.away, "a process is started on a node that is away"
         if order.role is Role.STANDBY and order.config.rank == 0:
             self._group = Group(self._world, order.epoch, order.config)

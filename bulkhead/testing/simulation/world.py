@@ -138,7 +138,7 @@ class Process(Generic[M]):
     def __init__(self, world: World, order: Spawn, actor: Epoch | None = None) -> None:
         self.world, self.role, self.epoch = world, order.role, order.epoch
         self.config, self.actor = order.config, actor or order.epoch
-        self.node = node_of(order)
+        self.node = order.node
         self.replica = None if order.role in FRONT else order.config.replica
         self.roster: Roster[M] = Roster()
         self.started = False
@@ -239,7 +239,3 @@ class Process(Generic[M]):
         self.exited, world = True, self.world
         del world.inboxes[self.epoch]
         world.carry({self.node}, world.now, partial(world.on_exit, self.epoch, status))
-
-
-def node_of(order: Spawn) -> int:
-    return order.config.node if order.role in (Role.STANDBY, Role.STORAGE) else 0
