@@ -14,6 +14,11 @@ class Quorum:
         self._size = size
         self._parts: dict[tuple[type[Message], int], list[Message]] = {}
 
+    @property
+    def waiting(self) -> int:
+        """Parts of answers that are not whole yet."""
+        return sum(map(len, self._parts.values()))
+
     def hear(self, message: Message) -> Message | None:
         """None until every process has given its part."""
         if self._size == 1 or (question := _question(message)) is None:

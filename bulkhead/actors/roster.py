@@ -30,8 +30,9 @@ class Roster(Generic[M]):
 
     @property
     def waiting(self) -> int:
-        """Messages whose senders have not been introduced yet."""
-        return sum(map(len, self._early.values()))
+        """Messages held until their senders are introduced, or the rest of their group answers."""
+        partial = sum(self._live[peer].waiting for peer in self._peers)
+        return partial + sum(map(len, self._early.values()))
 
     def epochs(self, address: Address) -> list[Epoch]:
         """Of the live processes there."""

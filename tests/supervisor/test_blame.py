@@ -5,7 +5,7 @@ from bulkhead.messages.base import Role
 from bulkhead.messages.config import Rung
 from bulkhead.messages.faults import BatchShape, FaultKind, Inject, LostStep, NonFiniteSeen, Resumed
 from bulkhead.messages.lifecycle import MAX_INCIDENTS, Drained, IncidentsChanged, Restart, Shutdown
-from tests.supervisor.rig import GPU, Rig, involved
+from tests.supervisor.rig import GPU, TIERS, Rig, involved
 
 A, B = involved(1), involved(2)
 ONE_ROW, TWO_ROWS = BatchShape(1, 1, 1, 9), BatchShape(2, 2, 2, 9)
@@ -85,6 +85,26 @@ def test_when_nobody_is_guilty_alone_a_feature_goes_and_a_restart_brings_it_back
     rig.command(Restart(Role.EXECUTOR))
     rig.settle()
     assert (graph_rows(), rig.status.degraded) == ([8, 8], [])
+
+
+@pytest.mark.parametrize(
+    ("block", "copying", "rung"),
+    [(4, False, Rung.SPECULATION), (4, True, Rung.CACHE_TIERS), (1, False, Rung.CACHE_TIERS)],
+)
+def test_the_tiers_go_before_speculation_only_if_they_were_copying(block, copying, rung):
+    rig = Rig(executor=GPU, tiers=TIERS, block=block)
+    for reached in (0, 0, 1):
+        rig.crash(involved(1, reached), copying=copying)
+    assert rig.status.degraded == [rung]
+
+
+def test_a_rung_refunds_the_budget_so_the_whole_ladder_is_tried_and_then_no_more():
+    rig = Rig(executor=GPU, tiers=TIERS, block=4, max_restarts=4)
+    for progress in range(5 * len(Rung) + 4):
+        rig.crash(involved(1, progress), copying=True)
+    assert (rig.status.degraded, rig.sent(Shutdown)) == (list(Rung), [])
+    rig.crash()
+    assert "used up its 4 restarts" in rig.sent(Shutdown)[0].error
 
 
 def test_another_kind_of_fault_after_an_isolation_blames_no_feature():

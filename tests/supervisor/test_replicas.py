@@ -7,7 +7,7 @@ from bulkhead.actors.supervisor.child import State
 from bulkhead.actors.supervisor.effects import Forget, Send, Spawn
 from bulkhead.messages.base import Role
 from bulkhead.messages.config import Rung
-from bulkhead.messages.faults import BatchShape, FaultKind, NonFiniteSeen
+from bulkhead.messages.faults import BatchShape, FaultKind, NonFiniteSeen, Resumed
 from bulkhead.messages.lifecycle import PeerUp, Ready, Restart, Shutdown, StartRefused
 from tests.supervisor.rig import GPU, MEMORY, TIERS, Rig, involved
 
@@ -93,6 +93,37 @@ def test_one_with_nothing_left_to_try_is_lost_until_a_restart(role):
     rig.settle()
     assert (rig.states, outgoing in rig.killed) == (("ready",) * 3, True)
     assert rig.epochs(Role.STORAGE, replica=1)
+
+
+@pytest.mark.parametrize("role", [Role.EXECUTOR, Role.STANDBY])
+def test_the_incident_that_loses_one_has_the_stall_of_the_streams_that_moved(role):
+    rig = Rig(layout=TWO, max_restarts=0 if role is Role.EXECUTOR else 1, standbys=0)
+    scheduler = rig.the(Role.SCHEDULER, replica=1)
+    rig.testify(dead := rig.fault(rig.the(Role.EXECUTOR, replica=1)), involved(1))
+    if role is Role.STANDBY:
+        rig.reap(dead)
+        for _ in range(2):
+            rig.reap(rig.the(Role.STANDBY, State.STARTING, 1))
+    assert rig.incidents[-1].action.startswith("replica 1 is lost")
+    rig.testify(scheduler, involved(1), witness=Role.GATEWAY)
+    rig.tell(rig.the(Role.GATEWAY), Resumed(scheduler, 250.0))
+    assert rig.incidents[0].stall_ms == rig.incidents[-1].stall_ms == 250
+
+
+@pytest.mark.parametrize("other_serves", [True, False])
+def test_requests_wait_for_a_new_executor_but_for_a_reload_only_if_they_must(other_serves):
+    rig = Rig(layout=TWO, standbys=0)
+    scheduler = rig.the(Role.SCHEDULER, replica=1)
+    if not other_serves:
+        rig.fault(rig.the(Role.EXECUTOR, replica=0))
+    rig.testify(dead := rig.fault(rig.the(Role.EXECUTOR, replica=1)), involved(1))
+    rig.reap(dead)
+    assert scheduler not in rig.killed
+    rig.tell(rig.the(Role.STANDBY, State.STARTING, 1), StartRefused("the memory cannot be mapped"))
+    assert (scheduler in rig.killed) == other_serves
+    assert rig.incidents[-1].action.endswith("move to other replicas") == other_serves
+    rig.settle()
+    assert rig.states == ("ready",) * 3
 
 
 def test_a_revived_replica_has_a_whole_budget():

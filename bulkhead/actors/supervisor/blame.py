@@ -60,7 +60,6 @@ class Blame:
         self._convictions: dict[str, Death] = {}
         self._isolations: dict[int | None, Death] = {}
         """The last in each replica, unless it has led to a conviction."""
-        self._pardoned: list[Death] = []
 
     @property
     def refusals(self) -> dict[str, str]:
@@ -81,9 +80,12 @@ class Blame:
         self._isolations = {k: v for k, v in self._isolations.items() if v.time > horizon}
 
     def pardon(self, replica: int | None) -> None:
-        """A feature has taken the blame. Strikes stand: the innocent now work theirs off."""
+        """A feature has taken the blame, and its deaths are given back to the budget.
+
+        Strikes stand: the innocent now work theirs off.
+        """
         self._convictions = {k: v for k, v in self._convictions.items() if v.replica != replica}
-        self._pardoned = [d for d in self._deaths if d.replica == replica or d in self._pardoned]
+        self._deaths = [d for d in self._deaths if d.replica != replica or not d.could_be_a_feature]
         self._isolations.pop(replica, None)
 
     def judge(self, death: Death, account: Interrupted) -> Finding:
@@ -120,7 +122,7 @@ class Blame:
         return Finding(isolate, feature_suspected=recurred or self._keeps_recurring(death))
 
     def _keeps_recurring(self, latest: Death) -> bool:
-        unexplained = [d for d in self._deaths if not d.drilled and d not in self._pardoned]
+        unexplained = [d for d in self._deaths if not d.drilled]
         alike = [d for d in unexplained if (d.kind, d.replica) == (latest.kind, latest.replica)]
         return sum(d.could_be_a_feature for d in alike) >= RECURRENCES_THAT_BLAME_A_FEATURE
 

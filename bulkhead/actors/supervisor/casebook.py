@@ -10,7 +10,7 @@ from bulkhead.actors.supervisor.causes import likely_cause
 from bulkhead.actors.supervisor.child import Cause, Child, whereabouts
 from bulkhead.actors.supervisor.crew import Squad
 from bulkhead.actors.supervisor.effects import Effect, Store
-from bulkhead.messages.base import Role
+from bulkhead.messages.base import Epoch, Role
 from bulkhead.messages.config import Config
 from bulkhead.messages.faults import Faulted, FaultKind, Incident, NonFiniteSeen, Resumed
 from bulkhead.messages.lifecycle import MAX_INCIDENTS, IncidentsChanged
@@ -29,6 +29,8 @@ class Casebook:
     _unix_time_at_zero: float
     incidents: dict[str, Incident] = attrs.field(factory=dict)
     _count: int = 0
+    _deferred: list[tuple[str, Epoch]] = attrs.field(factory=list)
+    """Incidents, and the later deaths whose stalls are theirs too. A report may never come."""
 
     def draft(self, dead: Child, cause: Cause, action: str, now: float) -> Incident:
         rank = dead.rank_of(cause.process)
@@ -61,6 +63,14 @@ class Casebook:
             stall_ms = max(round(report.stall_ms, 1), incident.stall_ms or 0.0)
             recomputed = incident.recomputed_tokens + report.recomputed_tokens
             self._keep(replace(incident, stall_ms=stall_ms, recomputed_tokens=recomputed))
+
+    def defer_stall(self, incident_id: str, dead: Epoch) -> None:
+        self._deferred = [*self._deferred, (incident_id, dead)][-MAX_INCIDENTS:]
+
+    def end_deferred_stalls(self, report: Resumed) -> None:
+        for incident_id, dead in self._deferred:
+            if dead == report.dead:
+                self.add_stall(incident_id, report)
 
     def non_finite(self, config: Config, seen: NonFiniteSeen, now: float) -> None:
         fault = Faulted(FaultKind.NAN, "logits were not finite", step=seen.step)

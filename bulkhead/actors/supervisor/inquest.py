@@ -2,6 +2,7 @@
 
 The blame waits for the account of the actor that was working with the dead one, its witness. The
 witness goes on when it has the verdict, and reports once more, with how long the streams stalled.
+If a scheduler does not live to do so, the gateway's report on its death covers the whole stall.
 """
 
 from pathlib import Path
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 
 from bulkhead.actors.supervisor.blame import Blame, Death, Finding
 from bulkhead.actors.supervisor.casebook import Casebook
-from bulkhead.actors.supervisor.child import Cause, Child, State
+from bulkhead.actors.supervisor.child import RANKED_ROLES, Cause, Child, State
 from bulkhead.actors.supervisor.crew import Crew
 from bulkhead.actors.supervisor.effects import Dump, Effect
 from bulkhead.actors.supervisor.remedies import Remedies
@@ -30,6 +31,8 @@ class Case:
     """None for the loss of a node, which is nobody's fault."""
     incident: Incident
     witness: Child | None
+    scheduler: Child | None
+    """The one whose requests wait for the dead one's successor."""
     was_starting: bool = False
     ends_the_start: bool = False
     account: Interrupted | None = None
@@ -69,11 +72,16 @@ class Inquest:
         incident = self._casebook.draft(dead, cause, action, now)
         ends_the_start = first_start and not squad.is_spare(dead)
         witness = None if was_starting or ends_the_start else self._witness(dead)
-        self.cases[dead.epoch] = Case(dead, cause, incident, witness, was_starting, ends_the_start)
+        self.cases[dead.epoch] = Case(
+            dead, cause, incident, witness, self._scheduler(dead), was_starting, ends_the_start
+        )
 
     def blame_node(self, incident: Incident, interrupted: list[Child]) -> None:
         """All that its loss has interrupted, known or not, goes into the one incident."""
-        cases = [Case(dead, None, incident, self._witness(dead)) for dead in interrupted]
+        cases = [
+            Case(dead, None, incident, self._witness(dead), self._scheduler(dead))
+            for dead in interrupted
+        ]
         for case in self.cases.values():
             if incident.node in case.suspected_nodes:
                 cases.append(attrs.evolve(case, cause=None, incident=incident))
@@ -89,6 +97,7 @@ class Inquest:
             self._crew.send(witness.processes, Verdict(account.dead))
 
     def resumed(self, report: Resumed, now: float) -> None:
+        self._casebook.end_deferred_stalls(report)
         if case := self.cases.get(report.dead):
             case.resumption = report
             self._pursue(case, now)
@@ -98,9 +107,13 @@ class Inquest:
         for case in list(self.cases.values()):
             self._pursue(case, now)
 
+    def _scheduler(self, dead: Child) -> Child | None:
+        squad = self._crew.squad_of(dead)
+        return squad.ready(Role.SCHEDULER) if dead.role in RANKED_ROLES else None
+
     def _witness(self, dead: Child) -> Child | None:
         if dead.role is Role.EXECUTOR:
-            return self._crew.squad_of(dead).ready(Role.SCHEDULER)
+            return self._scheduler(dead)
         if dead.role in (Role.TOKENIZER, Role.SCHEDULER):
             return self._crew.front.ready(Role.GATEWAY)
         return None
@@ -116,8 +129,11 @@ class Inquest:
                 self._crew.send(case.witness.processes, verdict)
         if case.resumption:
             self._casebook.add_stall(case.incident.id, case.resumption)
-        if case.resumption or (not case.has_witness and (case.judged or case.ends_the_start)):
-            del self.cases[case.dead.epoch]
+        elif case.has_witness or not (case.judged or case.ends_the_start):
+            return
+        elif case.scheduler and case.scheduler.state is State.STOPPING:
+            self._casebook.defer_stall(case.incident.id, case.scheduler.epoch)
+        del self.cases[case.dead.epoch]
 
     def _judge(self, case: Case, account: Interrupted, now: float) -> Verdict:
         dead, incident, finding, case.judged = case.dead, case.incident, Finding(), True
@@ -125,7 +141,9 @@ class Inquest:
             death = Death(incident.id, dead.role, dead.replica, incident.kind, now, dead.drilled)
             finding = self._blame.judge(death, account)
             unused = case.was_starting or (account.never_served and not dead.outlived_a_scheduler)
-            action = self._remedies.apply(dead, incident, finding, now, unused=unused)
+            action = self._remedies.apply(
+                dead, incident, finding, now, unused=unused, copying=account.copying
+            )
             incident = replace(incident, action=action)
         if steps := account.steps:  # the one that the executor named, or else the oldest
             step = next((each for each in steps if each.number == incident.step), steps[0])

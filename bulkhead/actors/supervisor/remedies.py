@@ -29,20 +29,29 @@ class Remedies:
     _ending: Ending
 
     def apply(
-        self, dead: Child, incident: Incident, finding: Finding, now: float, *, unused: bool
+        self,
+        dead: Child,
+        incident: Incident,
+        finding: Finding,
+        now: float,
+        *,
+        unused: bool,
+        copying: bool,
     ) -> str:
         """Returns what is done. `unused`: it died before any request could be the cause."""
         if dead.role in TIER_ROLES:
             pause = unused or not self._blame.within_budget(dead.role, dead.replica)
             return self._replicas.of(dead).tiers.fell(dead, now, pause=pause)
         try:
-            self._keep_budget(dead)
             if unused and self._could_not_start(dead, incident):
+                self._keep_budget(dead)
                 return self._remedy_start(dead, now)
+            actions = self._remedy_fault(dead, finding, copying=copying)
+            self._keep_budget(dead)
         except Hopeless as reason:
             cause = f"{reason}; the last fault was {incident.error} (incident {incident.id})"
             return f"{self.give_up(dead, cause, now)}: {reason}"
-        return "; ".join([incident.action, *self._remedy_fault(dead, finding)])
+        return "; ".join([incident.action, *actions])
 
     def give_up(self, child: Child, cause: str, now: float) -> str:
         if self._replicas.give_up(child, cause):
@@ -79,19 +88,29 @@ class Remedies:
         replica = self._replicas.of(dead)
         if replica.squad.is_spare(dead):
             return replica.succession.spare_failed(now)
-        if remedy := replica.succession.heir_failed(dead):
+        if not (remedy := replica.succession.heir_failed(dead)):
+            raise Hopeless("no executor can be started")
+        if not any(other.serves for other in self._replicas):
             return remedy
-        raise Hopeless("no executor can be started")
+        # A load may take minutes. The scheduler knows only of pages that are gone by then.
+        replica.squad.retire_all(Role.SCHEDULER)
+        return f"{remedy}; its requests move to other replicas"
 
-    def _remedy_fault(self, dead: Child, finding: Finding) -> list[str]:
+    def _remedy_fault(self, dead: Child, finding: Finding, *, copying: bool) -> list[str]:
         actions = []
         if finding.convicted:
             actions.append("the request that faulted alone is failed")
         elif finding.isolate:
             actions.append(f"{len(finding.isolate)} suspects run one at a time")
-        if finding.feature_suspected:
-            succession = self._replicas.of(dead).succession
-            if not succession.predates_remedy(dead) and (remedy := succession.step_down()):
-                actions.append(remedy)
-                self._blame.pardon(dead.replica)
+        if finding.feature_suspected and (remedy := self._step_down(dead, copying=copying)):
+            actions.append(remedy)
+            self._blame.pardon(dead.replica)
         return actions
+
+    def _step_down(self, dead: Child, *, copying: bool) -> str | None:
+        """Tiers that were idle at the fault are less likely behind it than the drafter."""
+        succession = self._replicas.of(dead).succession
+        if succession.predates_remedy(dead):
+            return None
+        remedy = None if copying else succession.step_down(Rung.SPECULATION)
+        return remedy or succession.step_down()

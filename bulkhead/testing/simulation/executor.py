@@ -14,6 +14,7 @@ import attrs
 
 from bulkhead.actors.supervisor.effects import Spawn
 from bulkhead.messages.base import Role, pack, unpack
+from bulkhead.messages.config import Rung
 from bulkhead.messages.faults import Faulted, FaultKind, Inject
 from bulkhead.messages.inboxes import ToExecutor
 from bulkhead.messages.lifecycle import HeldMemory, PeerDown, PeerUp, Promote, Ready, Rendezvous
@@ -103,8 +104,8 @@ class Executor(Process[ToExecutor]):
                 answer = partial(self._offloaded, message.ticket, self._scheduler)
                 self._transfers.start(message.transfer, answer, to_host=True)
             case Compile():
-                self._compiling[message.row] = message
-                self.world.within(2 * JOB_S, lambda: self._compile(message))
+                self._compiling[message.row], asker = message, self._scheduler
+                self.world.within(2 * JOB_S, lambda: self._compile(message, asker))
             case Rendezvous():
                 assert message.port == self.group.epoch, "a rank is called to another group"
                 self._called = True
@@ -186,10 +187,12 @@ class Executor(Process[ToExecutor]):
             if self._strays:
                 self.device.scribble(self.world.rng)
 
-    def _compile(self, request: Compile) -> None:
+    def _compile(self, request: Compile, scheduler: int) -> None:
         if self._compiling.get(request.row) is request:
             self._matchers[request.row] = request
             self.send(Role.SCHEDULER, Compiled(request.ticket))
+        elif scheduler == self._scheduler:
+            self.send(Role.SCHEDULER, Compiled(request.ticket, "its row has gone to another"))
 
     def _take_matchers(self, step: Step) -> None:
         for each in step.admissions:
@@ -246,7 +249,9 @@ class Executor(Process[ToExecutor]):
 
     def _meet_trouble(self, step: Step, batch: list[tuple[Row, int]]) -> None:
         guilty = [row.sampling for row, count in batch if self._faults_on(row, count)]
-        if guilty or (self._broken and len(batch) >= self.world.scenario.broken_rows):
+        scenario = self.world.scenario
+        rows = step.drafted if scenario.broken_rung is Rung.SPECULATION else len(batch)
+        if guilty or (self._broken and rows >= scenario.broken_rows):
             kind = FaultKind.ILLEGAL_ACCESS if self._broken or step.number % 2 else FaultKind.HANG
             self.fault(kind, [(sampling.seed, sampling.choice) for sampling in guilty])
 

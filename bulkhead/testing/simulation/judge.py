@@ -7,6 +7,7 @@ import attrs
 
 from bulkhead.actors.supervisor.core import FRONT
 from bulkhead.gateway.orders import Cause, Failure, cached_by_tier
+from bulkhead.messages.config import Rung
 from bulkhead.messages.faults import FaultKind
 from bulkhead.testing.simulation import model
 from bulkhead.testing.simulation.clients import Client
@@ -58,7 +59,11 @@ class Judge:
         for each in server.running(ControllerProcess):
             assert each.controller.idle, "something is left in the cache controller"
         assert server.supervisor.idle, "something is left in the supervisor"
-        assert not any(each.roster.waiting for each in server.children.values() if each.running)
+        rosters = (each.roster for each in server.children.values() if each.running)
+        assert not any(roster.waiting for roster in rosters), "something is left in a roster"
+        if sum(isinstance(each, GatewayProcess) for each in server.children.values()) == 1:
+            for each in server.incidents.values():
+                assert each.stall_ms is not None or not each.requests, f"{each.id} has no stall"
         replicas = gateway.ledger.replicas
         for replica in replicas.each:
             if replica.lost:
@@ -151,7 +156,7 @@ class Judge:
         assert not blameless, f"{client} was convicted of a fault of kind {end.kind}"
         caught = [i for i in incidents.values() if name in i.requests and i.kind != FaultKind.NAN]
         assert len(caught) >= DEATHS_TO_CONVICT, f"{client} was convicted too soon"
-        broken = self._world.scenario.broken_rung
+        broken = self._world.scenario.broken_rung not in (None, Rung.SPECULATION)
         return "convicted by a broken feature" if broken else "convicted by bad luck"
 
     def _check_poison_is_found_quickly(self) -> None:

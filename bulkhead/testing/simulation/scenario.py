@@ -56,7 +56,10 @@ class Scenario:
     calls: list[Call]
     mishaps: list[Mishap]
     broken_rung: Rung | None = None
-    """While this is on, every step of at least `broken_rows` rows faults."""
+    """While this is on, every step of at least `broken_rows` rows faults.
+
+    For speculation, only drafted rows count.
+    """
     broken_rows: int = 1
     slow_share: float
     """Of messages, those that take longer than it takes to start a process."""
