@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from bulkhead.actors.executor.actor import EXECUTOR
 from bulkhead.gpu.collectives import Collectives, open_store
+from bulkhead.gpu.results import Drawn
 from bulkhead.gpu.runner import Runner
 from bulkhead.gpu.staging import Download
 from bulkhead.gpu.startup import Startup
@@ -121,7 +122,8 @@ async def test_a_fault_is_reported_by_its_kind(kind):
     assert "injection.py" in fault.traceback
 
 
-async def test_a_failed_executor_frees_no_download(monkeypatch):
+@pytest.mark.parametrize("where", [(Runner, "forward"), (Drawn, "wait")], ids=["launch", "wait"])
+async def test_a_failed_executor_frees_no_download(monkeypatch, where):
     """On a GPU they are pinned, and freeing one after a fault would abort the process."""
     downloads, start = [], Download.start
 
@@ -136,7 +138,7 @@ async def test_a_failed_executor_frees_no_download(monkeypatch):
     async with promoted() as (stage, scheduler, _):
         monkeypatch.setattr(Download, "start", start_and_watch)
         await tokens_of(scheduler, first_step())
-        monkeypatch.setattr(Runner, "forward", fail)
+        monkeypatch.setattr(*where, fail)
         scheduler.send(decode(2))
         await stage.supervisor.expect(Faulted)
     del stage, scheduler
