@@ -19,6 +19,7 @@ from bulkhead.actors.scheduler.results import Commit
 from bulkhead.actors.scheduler.seating import Seating
 from bulkhead.actors.scheduler.tiers import TierLink
 from bulkhead.actors.scheduler.windows import WindowPages
+from bulkhead.actors.supervisor.casebook import Casebook
 from bulkhead.actors.supervisor.child import Cause, Child, State
 from bulkhead.actors.supervisor.core import Supervisor
 from bulkhead.actors.supervisor.crew import Crew, Squad
@@ -339,6 +340,19 @@ def wait_for_a_node_for_ever(monkeypatch):
     monkeypatch.setattr(Replicas, "stop_waiting", lambda *_: None)
 
 
+def forget_a_stall_with_its_scheduler(monkeypatch):
+    monkeypatch.setattr(Casebook, "defer_stall", lambda *_: None)
+
+
+def keep_the_parts_of_an_answer(monkeypatch):
+    def hear(original, self, message):
+        if (whole := original(self, message)) and self._size > 1:
+            self._parts[Verify, 0] = [message]
+        return whole
+
+    wrap(monkeypatch, quorum.Quorum, "hear", hear)
+
+
 def stand_every_replica_down_with_one(monkeypatch):
     def retire_all(squad, *roles):
         for child in squad.crew.children:
@@ -445,6 +459,8 @@ TENSORS, STAGES, REPLICAS = (2, 1, 1), (1, 2, 1), (1, 1, 2)
         (take_one_ranks_fence_for_all, TENSORS, "two executors can write"),
         (count_on_the_memory_of_a_node_that_was_killed, TENSORS, "memory that is not held"),
         (wait_for_a_node_for_ever, TENSORS, r"waited \d+ s"),
+        (keep_the_parts_of_an_answer, TENSORS, "left in a roster"),
+        (forget_a_stall_with_its_scheduler, TENSORS, "has no stall"),
         (stand_every_replica_down_with_one, REPLICAS, "an undisturbed replica is touched"),
         (move_every_replicas_requests_when_one_scheduler_dies, REPLICAS, "has lost a request"),
     ],

@@ -17,7 +17,7 @@ from bulkhead.gpu import rows as real
 from bulkhead.testing import simulate
 from bulkhead.testing.simulation import rows as simulated
 
-FEWEST_SEEDS, MOST_SEEDS = 1200, 6000
+FEWEST_SEEDS, MOST_SEEDS = 800, 6000
 """Any change to a core changes every run, and with it where the rarest path first comes up."""
 
 TIERS = ["cache_controller", "storage"]

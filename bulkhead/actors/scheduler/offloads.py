@@ -130,7 +130,7 @@ class Offloads:
         """A page that never reached the host would make all those after it useless there."""
         if self.occasions:
             again = sorted([*nodes, *self._gathered], key=attrgetter("index"))
-            self._gathered, self._urgent = dict.fromkeys(again), True
+            self._gathered = dict.fromkeys(again)
 
     def _note_cold(self, nodes: Iterable[Node]) -> None:
         """With their ancestors, without which they would be of no use in storage."""
