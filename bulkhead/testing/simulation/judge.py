@@ -62,8 +62,9 @@ class Judge:
         rosters = (each.roster for each in server.children.values() if each.running)
         assert not any(roster.waiting for roster in rosters), "something is left in a roster"
         if sum(isinstance(each, GatewayProcess) for each in server.children.values()) == 1:
-            for each in server.incidents.values():
-                assert each.stall_ms is not None or not each.requests, f"{each.id} has no stall"
+            for incident in server.incidents.values():
+                timed = incident.stall_ms is not None
+                assert timed or not incident.requests, f"{incident.id} has no stall"
         replicas = gateway.ledger.replicas
         for replica in replicas.each:
             if replica.lost:
