@@ -11,6 +11,7 @@ serve: .venv/.serve
 	exec $(BIN)/bulkhead serve --model-path "$(MODEL)" $(ARGS)
 
 test: .venv/.dev
+	$(BIN)/python -m compileall -q bulkhead  # for its many processes, even where they may not cache
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 test-gpu: .venv/.dev

@@ -97,7 +97,7 @@ def measure_touched(config: Config, prompt_tokens: int = PROMPT_TOKENS) -> float
     """The mean, over layers and greedy steps after random prompts, of the distinct experts."""
     config = replace(config, executor=replace(config.executor, window_ratio=1.0))  # nothing slides
     device, dtype = torch.device(config.executor.device), getattr(torch, config.executor.dtype)
-    kernels, limits = kernels_for(device), config.limits
+    kernels, limits = kernels_for(config.executor), config.limits
     model = build_model(config, kernels, device)
     size = weights.weight_bytes(model, dtype)
     weights.bind(model, torch.empty(size, dtype=torch.uint8, device=device), dtype)

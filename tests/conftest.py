@@ -6,12 +6,19 @@ import pytest
 import torch
 
 from bulkhead.cli.checkpoint import find_model
+from bulkhead.kernels.native.library import CACHE_VARIABLE
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 if not torch.cuda.is_available():
     # Read when a kernel is defined, so it must be set before any test module is imported.
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def native_cache(tmp_path_factory):
+    """One for all of the tests' servers, which would each compile into their own state folder."""
+    os.environ[CACHE_VARIABLE] = str(tmp_path_factory.mktemp("native"))
 
 
 def pytest_runtest_setup(item):

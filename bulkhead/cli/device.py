@@ -1,11 +1,13 @@
 """Chooses the device, the dtype and the attention backend, or says why a choice cannot work."""
 
 import logging
+import shutil
 from typing import Literal
 
 from bulkhead.cli import machine
 from bulkhead.cli.machine import Gpu
 from bulkhead.kernels import domains
+from bulkhead.kernels.native import library as native
 from bulkhead.messages.config import AttentionBackend, DeviceConfig, DType, Limits, StartError
 from bulkhead.messages.model import ModelSpec
 
@@ -77,9 +79,9 @@ def choose_backend(
     fp8_kv: bool,
 ) -> AttentionBackend:
     if gpu is None:
-        if asked not in ("auto", "torch"):
-            raise StartError(f"--attention-backend {asked} needs a GPU; the CPU runs torch")
-        return "torch"
+        return _choose_cpu_backend(asked, dtype)
+    if asked == "native":
+        raise StartError("--attention-backend native is the CPU's; add --device cpu")
     if fp8_kv and gpu.capability < domains.FP8_CAPABILITY:
         raise StartError(
             "an FP8 KV cache needs compute capability {}.{}, and this GPU has {}.{}".format(
@@ -105,6 +107,23 @@ def choose_backend(
         return "triton"
     log.info("attention: %s", domains.assign(demand).describe(model))
     return "flashinfer"
+
+
+def _choose_cpu_backend(asked: AskedBackend, dtype: DType) -> AttentionBackend:
+    if asked == "torch":
+        return "torch"
+    if asked not in ("auto", "native"):
+        raise StartError(f"--attention-backend {asked} needs a GPU; the CPU runs native or torch")
+    if dtype not in native.TYPE_FLAGS:
+        obstacle = f"need {' or '.join(native.TYPE_FLAGS)}"
+    elif not shutil.which(compiler := native.compiler()[0]):
+        obstacle = f"need GCC, and {compiler} was not found"
+    else:
+        return "native"
+    if asked == "native":
+        raise StartError(f"--attention-backend native: its kernels {obstacle}")
+    log.warning("using the torch backend, which is slower: the native kernels %s", obstacle)
+    return "torch"
 
 
 def _flashinfer_obstacle(asked: AskedBackend, demand: domains.Demand) -> str | None:

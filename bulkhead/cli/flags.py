@@ -102,10 +102,12 @@ GROUPS = {
         value("--swa-full-tokens-ratio RATIO", values.finite_above_zero, "0.2",
               "Tokens in the pool of sliding-window layers for each in the main pool. It is "
               "never smaller than the running requests need; the rest serves the prefix cache."),
-        choice("--attention-backend", ["auto", "flashinfer", "triton", "torch", "fa3", "flashmla"],
-               "auto takes torch on the CPU. On a GPU it takes flashinfer, if that is installed "
-               "and accepts the model, and else triton. fa3 and flashmla mean FlashInfer's "
-               "matching kernels, and torch_native means torch.", torch_native="torch"),
+        choice("--attention-backend",
+               ["auto", "flashinfer", "triton", "native", "torch", "fa3", "flashmla"],
+               "On a GPU, auto takes flashinfer if that is installed and accepts the model, and "
+               "else triton. On the CPU it takes native, which is all the C kernels, if GCC is "
+               "installed, and else torch. fa3 and flashmla mean FlashInfer's matching kernels, "
+               "and torch_native means torch.", torch_native="torch"),
         switch("--enable-flashmla", "The same as --attention-backend flashmla."),
         value("--cuda-graph-max-bs --cuda-graph-max-bs-decode ROWS", values.natural, 256,
               "The largest decode batch that runs as a CUDA graph, capped by "

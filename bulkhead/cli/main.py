@@ -16,6 +16,7 @@ from bulkhead.messages.config import StartError
 
 COMMANDS = {
     "serve": "serve a model over HTTP",
+    "warm": "compile the kernels that serve will need, given the same flags",
     "chat": "chat with a running server in the terminal",
     "status": "show a server's state, load and actors",
     "incidents": "list a server's faults, or show one in full",

@@ -72,9 +72,7 @@ def _one_rank(config: DeviceConfig, rank: int | None, whole: bool) -> DeviceConf
     rank = config.rank if rank is None else rank
     if whole:
         return replace(config, parallelism=Parallelism(), replica=0, rank=0, speculation=None)
-    # As the only rank of a node, it takes the first GPU and plans with all of the memory.
-    alone = replace(config.parallelism, replicas=1, nodes=ranks)
-    return replace(config, parallelism=alone, replica=0, rank=rank, speculation=None)
+    return replace(config.alone(rank), speculation=None)
 
 
 def _caveats(served: DeviceConfig, replayed: DeviceConfig) -> Iterator[str]:

@@ -131,13 +131,13 @@ def _executor(
     fp8_weights = quantizes_on_load(flags.quantization, model.spec)
     if fp8_weights or model.spec.quantization:
         device.check_quantized_weights(gpu)
-    if flags.enable_flashmla and flags.attention_backend in ("triton", "torch"):
+    if flags.enable_flashmla and flags.attention_backend in ("triton", "native", "torch"):
         raise StartError(
             f"--enable-flashmla contradicts --attention-backend {flags.attention_backend}"
         )
     asked: device.AskedBackend = "flashmla" if flags.enable_flashmla else flags.attention_backend
     backend = device.choose_backend(asked, gpu, dtype, local_model, limits, fp8_kv=fp8_kv)
-    graphs = backend != "torch" and not flags.disable_cuda_graph
+    graphs = backend not in ("native", "torch") and not flags.disable_cuda_graph
     return ExecutorConfig(
         device="cuda" if gpu else "cpu",
         gpu_id=flags.base_gpu_id,

@@ -1,5 +1,7 @@
 """What the ranks of one executor do together. All must make the same calls, in the same order."""
 
+import attrs
+import torch
 from torch import Tensor
 
 
@@ -33,6 +35,22 @@ class Group:
     def align(self) -> None:
         """Returns once every rank has come this far."""
         self.least(0)
+
+
+@attrs.frozen
+class Deserted(Group):
+    """Stands in for a rank's peers."""
+
+    _parts: int
+
+    def gather(self, piece: Tensor) -> Tensor:
+        return piece.expand(self._parts, *piece.shape)
+
+    def send(self, stream: Tensor) -> None:
+        pass
+
+    def receive(self, stream: Tensor) -> Tensor:
+        return stream.normal_(generator=torch.Generator(stream.device).manual_seed(0))
 
 
 ALONE = Group()

@@ -14,12 +14,11 @@ from typing import ParamSpec, TypeVar
 
 import attrs
 import msgspec
-import torch
 from torch import Tensor, nn
 
 from bulkhead.gpu.attention import Attend, Backend
 from bulkhead.gpu.errors import diagnose
-from bulkhead.gpu.group import Group
+from bulkhead.gpu.group import Deserted
 from bulkhead.gpu.injection import Injector
 from bulkhead.gpu.rows import HostBatch
 from bulkhead.gpu.startup import Prepared, Startup, kernels_for
@@ -38,22 +37,6 @@ KERNEL_NAMES = [name for name in vars(Kernels) if not name.startswith("_")]
 
 class NotFinite(Exception):
     pass
-
-
-@attrs.frozen
-class Deserted(Group):
-    """Stands in for a rank's peers."""
-
-    _parts: int
-
-    def gather(self, piece: Tensor) -> Tensor:
-        return piece.expand(self._parts, *piece.shape)
-
-    def send(self, stream: Tensor) -> None:
-        pass
-
-    def receive(self, stream: Tensor) -> Tensor:
-        return stream.normal_(generator=torch.Generator(stream.device).manual_seed(0))
 
 
 @attrs.define
@@ -108,7 +91,7 @@ class TracedBackend:
 def replay(dump: CrashDump, announce: Callable[[ReplayPoint], None]) -> None:
     """The last point announced has a `kind` if a fault was caught, and is empty if none came."""
     tracer = Tracer(announce)
-    kernels = kernels_for(torch.device(dump.config.executor.device))
+    kernels = kernels_for(dump.config.executor)
     for name in KERNEL_NAMES:
         setattr(kernels, name, tracer.traced(name, getattr(kernels, name)))
     prepared = Startup(dump.config, kernels, partial(Deserted, dump.config.shard.parts)).load()

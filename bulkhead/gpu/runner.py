@@ -151,24 +151,34 @@ class Runner:
         verdicts = Download.start(bad)
         return lambda: np.frombuffer(request.pages, np.int32)[verdicts.array()].tobytes()
 
-    def capture_graphs(self, pools: list[KVPool]) -> None:
-        """Moves to `pools` without touching them, so a standby can have them read-only."""
-        none, shapes = np.zeros(0, np.int64), self._graphs.shapes
-        paddings = [self._rows.padded(HostBatch(none, none, none), *shape) for shape in shapes]
-        # Libraries choose and load their kernels on first use, which a capture cannot include.
-        for padding in reversed(paddings):
-            plan = self._plan(padding)
+    def run_graph_shapes(self) -> Tensor | None:
+        """Libraries choose and load their kernels on first use, which a capture cannot include.
+
+        Returns the logits of the largest shape, if there are any.
+        """
+        logits = None
+        for shape in reversed(self._graphs.shapes):
+            plan = self._plan_padding(shape)
             if plan.draft:
                 plan.draft()
             logits = self._head(self._run_model(plan), plan.outline)
             self._draw(logits, plan.outline.lines)
+        return logits
+
+    def capture_graphs(self, pools: list[KVPool]) -> None:
+        """Moves to `pools` without touching them, so a standby can have them read-only."""
+        logits = self.run_graph_shapes()
         self.pools = pools
-        if shapes:
+        if logits is not None:
             recorder = Recorder()
             self._graphs.recordings = {
-                shape: self._record(recorder, self._plan(padding), logits)
-                for shape, padding in zip(shapes, paddings, strict=True)
+                shape: self._record(recorder, self._plan_padding(shape), logits)
+                for shape in self._graphs.shapes
             }
+
+    def _plan_padding(self, shape: tuple[int, int]) -> _Plan:
+        none = np.zeros(0, np.int64)
+        return self._plan(self._rows.padded(HostBatch(none, none, none), *shape))
 
     def _record(self, recorder: Recorder, plan: _Plan, most_logits: Tensor) -> Recording:
         outline = plan.outline

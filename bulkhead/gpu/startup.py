@@ -25,7 +25,8 @@ from bulkhead.gpu.runner import Runner
 from bulkhead.gpu.transfers import Transfers
 from bulkhead.gpu.warmup import StepCost, scratch_tokens, warm_up
 from bulkhead.kernels.bundle import Kernels
-from bulkhead.messages.config import DeviceConfig, StartError
+from bulkhead.kernels.native.bundle import NativeKernels
+from bulkhead.messages.config import DeviceConfig, ExecutorConfig, StartError
 from bulkhead.messages.lifecycle import HeldMemory
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,7 @@ class Startup:
         self._dtype: torch.dtype = getattr(torch, config.executor.dtype)
         self._shape = PoolShape.of(config)
         self._region = region_type(self._device)
-        self._kernels = kernels or kernels_for(self._device)
+        self._kernels = kernels or kernels_for(config.executor)
         if self._device.type == "cuda":
             torch.cuda.set_device(config.gpu_id)
             self._free_at_start, _ = torch.cuda.mem_get_info()
@@ -110,6 +111,13 @@ class Startup:
         pool = self._region(pool_descriptor, memory.pool_bytes)
         return self._finish(model, held_weights, pool, memory, host)
 
+    def rehearse(self) -> None:
+        """Launches every kernel that a start would, without memory for weights or KV."""
+        model = self._build_model(self._config.model.tied_head)
+        weights.bind_to_zeros(model, self._device, self._dtype)
+        runner, _ = self._warm_runner(model)
+        runner.run_graph_shapes()
+
     def _ties_head(self, checkpoint: Checkpoint) -> bool:
         """The last stage's ranks each compare their own rows."""
         shard, spec = self._config.shard, self._config.model
@@ -147,7 +155,9 @@ class Startup:
         if self._device.type == "cpu":
             total = self._host_share()
             return sizing.cpu_pool_tokens(self._config, self._shape, weight_bytes, total)
-        log.info("compiling kernels and measuring the largest batch; a first start takes minutes")
+        log.info(
+            "measuring the largest batch; without `bulkhead warm`, a first start takes minutes"
+        )
         # A whole rehearsal, because graphs hold the pool's addresses and so must come after it.
         rehearsal, _ = self._warm_runner(model)
         rehearsal.capture_graphs(rehearsal.pools)
@@ -199,8 +209,10 @@ class Startup:
             torch.cuda.empty_cache()
 
 
-def kernels_for(device: torch.device) -> Kernels:
-    if device.type == "cpu":
+def kernels_for(executor: ExecutorConfig) -> Kernels:
+    if executor.attention_backend == "native":
+        return NativeKernels(getattr(torch, executor.dtype))
+    if executor.device == "cpu":
         return Kernels()
     from bulkhead.kernels.fused.bundle import FusedKernels
 

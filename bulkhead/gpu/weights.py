@@ -1,7 +1,7 @@
 """Lays a model's parameters over one region of held memory, and fills them."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from queue import SimpleQueue
@@ -30,12 +30,21 @@ def weight_bytes(model: nn.Module, dtype: torch.dtype) -> int:
 
 def bind(model: nn.Module, data: Tensor, dtype: torch.dtype) -> None:
     """Every process that builds the same model finds its parameters at the same offsets."""
-    views, offset = {}, 0
-    for name, parameter in model.named_parameters():
-        size = _padded_bytes(parameter, dtype)
-        values = data[offset : offset + size].view(_held_type(parameter, dtype))
-        views[name] = values[: parameter.numel()].view(parameter.shape)
-        offset += size
+    sizes = [_padded_bytes(parameter, dtype) for parameter in model.parameters()]
+    _bind(model, data[: sum(sizes)].split_with_sizes(sizes), dtype)
+
+
+def bind_to_zeros(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    """All parameters share the memory of the largest."""
+    sizes = [_padded_bytes(parameter, dtype) for parameter in model.parameters()]
+    _bind(model, [torch.zeros(max(sizes), dtype=torch.uint8, device=device)] * len(sizes), dtype)
+
+
+def _bind(model: nn.Module, places: Sequence[Tensor], dtype: torch.dtype) -> None:
+    views = {
+        name: place.view(_held_type(parameter, dtype))[: parameter.numel()].view(parameter.shape)
+        for (name, parameter), place in zip(model.named_parameters(), places, strict=True)
+    }
     model.load_state_dict(views, assign=True)
 
 

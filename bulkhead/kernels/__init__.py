@@ -1,6 +1,7 @@
 """Plain functions on tensors.
 
 Each module in `fused` (Triton) has a twin in `reference` (PyTorch) with the same functions. The
-reference documents them, is what the CPU runs, and is what the fused kernel is tested against.
+reference documents them, and is what the others are tested against. The CPU runs `native` (C) where
+it can, and the reference elsewhere.
 `fused.products` holds what the fused routing, experts and FP8 products share.
 """

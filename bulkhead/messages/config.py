@@ -11,8 +11,13 @@ from bulkhead.messages.model import DraftSpec, ModelSpec
 from bulkhead.messages.parallelism import Parallelism, Shard
 
 DType: TypeAlias = Literal["bfloat16", "float16", "float32"]
-AttentionBackend: TypeAlias = Literal["flashinfer", "triton", "torch"]
+AttentionBackend: TypeAlias = Literal["flashinfer", "triton", "native", "torch"]
 
+PLAINER_BACKENDS: dict[AttentionBackend, AttentionBackend] = {
+    "flashinfer": "triton",
+    "native": "torch",
+}
+"""What serves when a backend that the machine's own toolchain compiles has failed."""
 
 MOST_SPECULATED_TOKENS = 512
 """Beyond this many in a step, arithmetic costs more than reading the weights, and drafts lose."""
@@ -230,6 +235,11 @@ class DeviceConfig(Section, frozen=True, kw_only=True):
         """The longest that an executor with this configuration takes."""
         return self.limits.block if self.speculation and self.speculation.active else 1
 
+    def alone(self, rank: int) -> Self:
+        """As the only rank of a node, it takes the first GPU and plans with all of the memory."""
+        apart = replace(self.parallelism, replicas=1, nodes=self.parallelism.ranks)
+        return replace(self, parallelism=apart, replica=0, rank=rank)
+
     def rungs(self) -> list[Rung]:
         """What is still switched on."""
         return [rung for rung in Rung if self.without(rung) != self]
@@ -242,8 +252,9 @@ class DeviceConfig(Section, frozen=True, kw_only=True):
                 return replace(self, speculation=replace(self.speculation, active=False))
             case Rung.CUDA_GRAPHS:
                 return replace(self, executor=replace(self.executor, graph_rows=0))
-            case Rung.ATTENTION_BACKEND if self.executor.attention_backend == "flashinfer":
-                return replace(self, executor=replace(self.executor, attention_backend="triton"))
+            case Rung.ATTENTION_BACKEND:
+                if plainer := PLAINER_BACKENDS.get(self.executor.attention_backend):
+                    return replace(self, executor=replace(self.executor, attention_backend=plainer))
         return self
 
 

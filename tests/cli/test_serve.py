@@ -39,7 +39,7 @@ def test_spelling_out_a_default_changes_nothing(serve, folder, equip, monkeypatc
     gpu = "--device cuda, --max-running-requests 256, --chunked-prefill-size 8192"
     gpu += ", --attention-backend flashinfer"
     cpu = "--device cpu, --max-running-requests 64, --chunked-prefill-size 512"
-    cpu += ", --attention-backend torch, --cuda-graph-max-bs 0"
+    cpu += ", --attention-backend native, --cuda-graph-max-bs 0"
     for line in [*declared, *common.split(","), *(gpu if on_gpu else cpu).split(",")]:
         assert serve(line) == serve(), line
 
@@ -132,6 +132,20 @@ def test_what_keeps_flashinfer_from_running_is_said(serve, equip, caplog, gpu, h
 
 
 @pytest.mark.parametrize(
+    ("compiler", "line", "reason"),
+    [("no-gcc -O2", "", "no-gcc was not found"), ("", "--dtype half", "need bfloat16 or float32")],
+)
+def test_what_keeps_the_native_kernels_from_running_is_said(
+    serve, monkeypatch, caplog, compiler, line, reason
+):
+    monkeypatch.setenv("CC", compiler)
+    assert serve(line).executor.attention_backend == "torch"
+    assert reason in caplog.text
+    with pytest.raises(StartError, match=reason):
+        serve(f"{line} --attention-backend native")
+
+
+@pytest.mark.parametrize(
     ("lack", "reason"),
     [
         ({"cuda_torch": None}, "not a CUDA build"),
@@ -195,6 +209,7 @@ def test_harmless_sglang_flags_get_a_notice_each(serve, caplog):
         ([], "--max-total-tokens 15", "less than one page"),
         ([], "--device cuda", "no NVIDIA GPU"),
         ([], "--attention-backend triton", "needs a GPU"),
+        ([H100], "--attention-backend native", "add --device cpu"),
         ([H100], "--base-gpu-id 1", "the last visible GPU is 0"),
         ([T4], "--dtype bf16", "use float16"),
         ([T4], "--quantization fp8", "need a GPU of compute capability 8"),

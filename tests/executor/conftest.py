@@ -7,7 +7,6 @@ import torch
 from msgspec.structs import replace
 
 from bulkhead.gpu import collectives, runner
-from bulkhead.gpu.attention.torch_backend import TorchBackend
 from tests.executor.checkpoints import write_checkpoint
 from tests.executor.engine import configure
 from tests.executor.families import FAMILIES, write_family
@@ -53,7 +52,5 @@ def two_ranks(device, monkeypatch, impatient):
         yield lambda folder, flags: start(folder, f"{flags} {on_gpu}", peer.join)
         peer.process.kill()
         return
-    plan = TorchBackend._plan_heads  # it reads the lengths, which a replay must do afresh
-    monkeypatch.setattr(TorchBackend, "_plan_heads", lambda *a: lambda *b: plan(*a)(*b))
     monkeypatch.setattr(runner, "Recorder", lambda: SimpleNamespace(record=lambda work: work))
     yield start

@@ -20,6 +20,7 @@ MIXED = [31, 32, 0, 6, 16, 70, 7], [1, 1, 17, 27, 15, 70, 1]
 @pytest.fixture(
     params=[
         "torch-cpu",
+        "native-cpu",
         "triton-cpu",
         *(pytest.param(f"{name}-cuda", marks=gpu) for name in ("torch", "triton", "flashinfer")),
     ]

@@ -1,6 +1,7 @@
 """What depends on the device's own behaviour, on each device."""
 
 import json
+import os
 import signal
 import subprocess
 from pathlib import Path
@@ -66,3 +67,24 @@ def test_a_servers_crash_dump_can_be_replayed(start, tmp_path, device):
     command = [*BULKHEAD, "replay", dump, "--json", "--state-dir", server.state_dir]
     point = json.loads(subprocess.check_output(command))
     assert (point["step"], point["kind"]) == (incident["step"], "illegal_access")
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_after_warm_a_server_compiles_nothing(launch, checkpoint, tmp_path, device):
+    cache = tmp_path / "kernels"
+    env = {"TRITON_CACHE_DIR": str(cache), "BULKHEAD_NATIVE_CACHE": str(cache)}
+    flags = ["--model", checkpoint, "--device", device, "--max-total-tokens", "16384"]
+    flags += ["--max-running-requests", "4", "--chunked-prefill-size", "256", "--standby", "0"]
+    subprocess.run([*BULKHEAD, "warm", *flags], env=os.environ | env, check=True)  # no weights yet
+    compiled = set(cache.rglob("*"))
+    server = launch(*flags, "--load-format", "dummy", env=env)
+    assert server.complete(**tiny.request(1, 3))["usage"]["completion_tokens"] == 3
+    assert compiled and set(cache.rglob("*")) == compiled
+
+
+def test_a_compiler_that_fails_leaves_the_cpu_to_torch(launch, dummy, tmp_path):
+    env = {"CC": "false", "BULKHEAD_NATIVE_CACHE": str(tmp_path / "kernels")}
+    server = launch(*dummy, "--standby", 0, env=env)
+    assert server.get("/status").json()["degraded"] == ["attention_backend"]
+    assert server.complete(**tiny.request(1, 3))["usage"]["completion_tokens"] == 3
+    assert "the native kernels did not compile" in server.log

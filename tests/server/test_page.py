@@ -95,6 +95,7 @@ def test_a_takeover_is_shown_and_users_text_stays_text(browser, server):
 
 def test_the_cache_tiers_are_shown_only_if_there_are_any(browser, server):
     storage = {"backend": MARKUP, "available": False, "fetched_pages": 3, "stored_pages": 2000}
+    storage["page_bytes"] = 10**7
     tiers = {
         "page_bytes": 10**7,
         "prompt_tokens": 2000,

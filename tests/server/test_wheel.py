@@ -20,7 +20,8 @@ def test_a_wheel_serves_from_outside_the_checkout(launch, dummy, tmp_path):
     [wheel] = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         packed = {name for name in archive.namelist() if ".dist-info/" not in name}
-    sources = {str(path.relative_to(CHECKOUT)) for path in CHECKOUT.glob("bulkhead/**/*.py")}
+    code = [*CHECKOUT.glob("bulkhead/**/*.py"), *CHECKOUT.glob("bulkhead/**/*.[ch]")]
+    sources = {str(path.relative_to(CHECKOUT)) for path in code}
     page = {str(path.relative_to(CHECKOUT)) for path in status_page.FOLDER.iterdir()}
     assert packed == {*sources, *page, "bulkhead/py.typed"}
 

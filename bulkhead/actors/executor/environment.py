@@ -1,9 +1,11 @@
-"""Settings that torch, Triton and FlashInfer take only from the environment, as they load."""
+"""Settings that torch and the kernels' compilers take only from the environment, as they load."""
 
 import math
 import os
 import sysconfig
 from pathlib import Path
+
+from bulkhead.kernels.native.library import CACHE_VARIABLE
 
 
 def executor_environment(state_dir: str) -> dict[str, str]:
@@ -12,6 +14,7 @@ def executor_environment(state_dir: str) -> dict[str, str]:
     return {
         "TRITON_CACHE_DIR": str(kernels / "triton"),
         "FLASHINFER_WORKSPACE_BASE": str(kernels / "flashinfer"),
+        CACHE_VARIABLE: str(kernels / "native"),
         # Steps of ever-changing size would otherwise fragment memory far past the measured peak.
         "PYTORCH_ALLOC_CONF": "expandable_segments:True",
         # Long enough to span the Python between two kernels, and no longer: see `team`.

@@ -11,7 +11,7 @@ from bulkhead.actors.supervisor.effects import Exit
 from bulkhead.actors.supervisor.ending import Ending
 from bulkhead.actors.supervisor.replicas import Replicas
 from bulkhead.messages.base import Role
-from bulkhead.messages.config import Rung
+from bulkhead.messages.config import PLAINER_BACKENDS, Rung
 from bulkhead.messages.faults import Incident
 
 log = logging.getLogger(__name__)
@@ -61,10 +61,10 @@ class Remedies:
 
     def first_start_failed(self, dead: Child, cause: Cause, now: float) -> None:
         fault, ranked = cause.fault, dead.role in RANKED_ROLES
-        # It compiles with the machine's own toolchain, which may be too old for it.
-        by_flashinfer = ranked and "flashinfer" in fault.traceback
-        if by_flashinfer and self._replicas.of(dead).succession.step_down(Rung.ATTENTION_BACKEND):
-            log.warning("FlashInfer failed, so Triton attention serves: %r", fault.error)
+        # These compile with the machine's own toolchain, which may be too old for them.
+        by_backend = ranked and any(name in fault.traceback for name in PLAINER_BACKENDS)
+        if by_backend and self._replicas.of(dead).succession.step_down(Rung.ATTENTION_BACKEND):
+            log.warning("the attention backend failed, so a plainer one serves: %r", fault.error)
             return
         who = f"{Role.EXECUTOR if ranked else dead.role}{dead.locate(cause.process)}"
         if fault.traceback:

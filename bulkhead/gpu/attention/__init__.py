@@ -2,6 +2,7 @@
 
 from bulkhead.gpu.attention import spans
 from bulkhead.gpu.attention.backend import Attend, Backend
+from bulkhead.gpu.attention.native_backend import NativeBackend
 from bulkhead.gpu.attention.stack import Stack
 from bulkhead.gpu.attention.torch_backend import TorchBackend
 from bulkhead.gpu.rows import Rows
@@ -25,6 +26,8 @@ def _make(name: AttentionBackend, config: DeviceConfig, rows: Rows, stack: Stack
     match name:
         case "torch":
             return TorchBackend(config, rows, stack)
+        case "native":
+            return NativeBackend(config, rows, stack)
         case "triton":
             from bulkhead.gpu.attention.triton_backend import TritonBackend
 

@@ -65,6 +65,7 @@ class BaseBackend(ABC):
         self._limits, self._rows = config.limits, rows
         self._device = rows.tables.pages.device
         self._dtype: torch.dtype = getattr(torch, config.executor.dtype)
+        self._fp8_kv = config.executor.fp8_kv
         self._scale: float = self._model.softmax_gain * self._model.head_dim**-0.5
         self.slice_tokens = max(FEWEST_SLICE_TOKENS, config.limits.prefill_tokens // 2)
         """Cached latents expanded at once. So many fit where the step's own tokens were."""

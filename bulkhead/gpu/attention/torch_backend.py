@@ -9,7 +9,7 @@ from bulkhead.kernels.tables import Sequences
 
 
 class TorchBackend(BaseBackend):
-    """The CPU's backend. It reads lengths back from the tables, so it cannot run in a graph."""
+    """The reference. It reads lengths back from the tables, so it cannot run in a graph."""
 
     def _plan_heads(self, batch: HostBatch, sequences: Sequences) -> AttendHeads:
         groups = {

@@ -29,7 +29,7 @@ class TritonBackend(BaseBackend):
         super().__init__(config, rows, stack)
         self._group = self._model.query_heads // self._model.kv_heads
         self._tilings = tilings.tilings_for(
-            self._model, self._dtype, self._device, fp8_kv=config.executor.fp8_kv
+            self._model, self._dtype, self._device, fp8_kv=self._fp8_kv
         )
         most_lines = self._limits.step_tokens * self._group
         most_tiles = self._limits.rows + most_lines // self._tilings[0].lines

@@ -1,0 +1,39 @@
+"""`bulkhead warm`."""
+
+import argparse
+import subprocess
+import sys
+import time
+
+import msgspec
+
+from bulkhead.actors.child import configure_logging
+from bulkhead.actors.executor.environment import executor_environment
+from bulkhead.cli import keys, serve
+from bulkhead.cli.options import Flag
+from bulkhead.cli.resolution import resolve_flags
+from bulkhead.messages.base import Role
+from bulkhead.messages.config import StartError
+
+GROUPS: dict[str, list[Flag]] = {}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    serve.add_arguments(parser)
+    parser.epilog = "It reads no weights, and needs only the GPU memory of one step."
+
+
+def run(arguments: argparse.Namespace) -> int:
+    configure_logging(Role.SUPERVISOR, arguments.log_level)
+    arguments.load_format = "dummy"
+    config, started = resolve_flags(arguments), time.monotonic()
+    keys.withhold_from_children()
+    finished = subprocess.run(
+        [sys.executable, "-P", "-m", "bulkhead.gpu.precompile"],
+        input=msgspec.json.encode(config.device),
+        env=executor_environment(config.supervisor.state_dir),
+    )
+    if finished.returncode:
+        raise StartError("the kernels were not all compiled; the cause is above")
+    print(f"The kernels are ready, after {time.monotonic() - started:.0f} s.")
+    return 0

@@ -1,0 +1,55 @@
+"""Compiles many Triton kernels at once. A launch would wait for its own, one after another."""
+
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import triton
+from torch.overrides import TorchFunctionMode
+from tqdm import tqdm
+
+
+class _Compilers(ThreadPoolExecutor):
+    def __init__(self, progress: "tqdm[Any]") -> None:
+        super().__init__(len(os.sched_getaffinity(0)))
+        self._progress = progress
+        self.kernels: list[Future[Any]] = []
+
+    def submit(self, build: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        self.kernels.append(future := super().submit(build, *args, **kwargs))
+        self._progress.total = len(self.kernels)
+        future.add_done_callback(lambda _: self._progress.update())
+        return future
+
+
+class _Zeroed(TorchFunctionMode):
+    """What a skipped kernel should have written may be used as an index, and 0 is a valid one."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        unwritten = func in (torch.empty, torch.empty_like, torch.Tensor.new_empty)
+        return result.zero_() if unwritten else result
+
+
+@contextmanager
+def compiling_ahead() -> Iterator[list[Future[Any]]]:
+    """Within it, launching a kernel only starts to compile it. All are in the cache at its end."""
+    launch = triton.JITFunction.run
+
+    def compile_only(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        return launch(kernel, *args, **kwargs | {"warmup": True})
+
+    triton.JITFunction.run = compile_only
+    try:
+        with (
+            tqdm(desc="Compiling kernels", total=0, unit="kernel") as progress,
+            _Compilers(progress) as compilers,
+            triton.AsyncCompileMode(compilers),
+            _Zeroed(),
+        ):
+            yield compilers.kernels
+    finally:
+        triton.JITFunction.run = launch

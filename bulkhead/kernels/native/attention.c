@@ -1,0 +1,152 @@
+// Attention that reads the pages where they lie, with a running softmax.
+//
+// A line is one query head of one token. The lines of a few tokens that share a KV head take its
+// keys together, a run at a time, so that each is fetched once for them all.
+
+#include "vectors.h"
+
+enum { RUN = 64, TASK_LINES = 48 };
+
+typedef struct {
+    Element *out;
+    const Element *queries, *keys, *values, *sinks;
+    const int32_t *pages;  // the sequence's own
+    int64_t page_size, heads, kv_heads, dim, window, chunk, causal;
+    float scale;
+} Problem;
+
+typedef struct {
+    int64_t first, end;  // the positions that it sees
+    float highest, total;
+} Line;
+
+static int64_t first_visible(const Problem *p, int64_t position) {
+    if (p->chunk) return position - position % p->chunk;
+    return p->window ? most(0, position - p->window + 1) : 0;
+}
+
+// Turns a run's scores into weights, and returns the factor for what was mixed before.
+static float weigh(float scores[RUN], Line *line, int64_t start, float scale) {
+    int first = most(0, line->first - start), end = least(RUN, line->end - start);
+    float highest = line->highest, total = 0;
+#pragma omp simd reduction(max : highest)
+    for (int key = 0; key < RUN; key++) {
+        scores[key] = (key >= first) & (key < end) ? scores[key] * scale : -INFINITY;
+        highest = scores[key] > highest ? scores[key] : highest;
+    }
+#pragma omp simd reduction(+ : total)
+    for (int key = 0; key < RUN; key++) total += scores[key] = exponential(scores[key] - highest);
+    float fade = exponential(line->highest - highest);
+    line->highest = highest, line->total = line->total * fade + total;
+    return fade;
+}
+
+// One span of `count` lines' outputs.
+INLINE void mix_span(const int count, Pair *mixed, int64_t spans, float weights[][RUN],
+                     const float *fades, const Element *values, const int64_t *places, int size,
+                     int64_t width) {
+    Vector sums[LINES][2];
+    UNROLLED for (int index = 0; index < 2 * count; index++)
+        sums[index / 2][index % 2] = mixed[index / 2 * spans].half[index % 2] * fades[index / 2];
+    for (int key = 0; key < size; key++) {
+        Pair value = load_first(values + places[key], width);
+        UNROLLED for (int index = 0; index < 2 * count; index++)
+            sums[index / 2][index % 2] += value.half[index % 2] * weights[index / 2][key];
+    }
+    UNROLLED for (int line = 0; line < count; line++)
+        mixed[line * spans] = (Pair){{sums[line][0], sums[line][1]}};
+}
+
+// `count` lines take the `size` keys from position `start` on, which lie at `places` in the pool.
+static void take_run(const Problem *p, Line *lines, const Pair *queries, Pair *mixed, int count,
+                     int64_t start, const int64_t places[RUN], int size) {
+    float weights[LINES][RUN] = {0}, fades[LINES];
+    for (int key = 0; key < size; key += ROWS) {
+        const Element *rows[ROWS];
+        for (int row = 0; row < ROWS; row++)
+            rows[row] = p->keys + places[least(key + row, size - 1)];
+        multiply_tile(&weights[0][key], RUN, queries, count, rows, p->dim, rows[0]);
+    }
+    for (int line = 0; line < count; line++)
+        fades[line] = weigh(weights[line], &lines[line], start, p->scale);
+    int64_t spans = spans_in(p->dim);
+    for (int64_t at = 0; at < p->dim; at += SPAN, mixed++) {
+        if (p->dim - at < SPAN) {
+            for (int line = 0; line < count; line++)
+                mix_span(1, mixed + line * spans, spans, weights + line, fades + line,
+                         p->values + at, places, size, p->dim - at);
+            break;
+        }
+        UNROLLED for (int each = 1; each <= LINES; each++)
+            if (each == count)
+                mix_span(each, mixed, spans, weights, fades, p->values + at, places, size, SPAN);
+    }
+}
+
+static void find_places(const Problem *p, int64_t *places, int64_t start, int size, int64_t head) {
+    int64_t page = start / p->page_size, within = start % p->page_size;
+    for (int key = 0; key < size; key++) {
+        places[key] = ((p->pages[page] * p->page_size + within) * p->kv_heads + head) * p->dim;
+        for (size_t at = 0; at < (size_t)p->dim; at += 64 / sizeof(Element)) {
+            __builtin_prefetch(p->keys + places[key] + at, 0, 2);
+            __builtin_prefetch(p->values + places[key] + at, 0, 2);
+        }
+        if (++within == p->page_size) page++, within = 0;
+    }
+}
+
+// Lines `from` to `from + count` of one KV head, in a sequence whose tokens are at `past` to `end`.
+static void attend_lines(const Problem *p, int64_t kv_head, int64_t from, int count, int64_t past,
+                         int64_t end) {
+    int64_t group = p->heads / p->kv_heads, spans = spans_in(p->dim), at[count];
+    Pair queries[count * spans], mixed[count * spans];
+    Line lines[count];
+    memset(mixed, 0, sizeof mixed);
+    for (int line = 0; line < count; line++) {
+        int64_t token = (from + line) / group, head = kv_head * group + (from + line) % group;
+        at[line] = (token * p->heads + head) * p->dim;
+        load_line(queries + line * spans, p->queries + at[line], p->dim);
+        // A sink is a score that came before all the keys. The lowest float has no weight.
+        float sink = p->sinks ? widen(p->sinks[head]) : -0x1p127f;
+        int64_t position = past + token;
+        lines[line] = (Line){first_visible(p, position), p->causal ? position + 1 : end, sink, 1};
+    }
+    for (int64_t start = lines[0].first; start < lines[count - 1].end; start += RUN) {
+        int64_t places[RUN];
+        int size = least(RUN, lines[count - 1].end - start);
+        find_places(p, places, start, size, kv_head);
+        for (int line = 0; line < count; line += LINES)
+            take_run(p, lines + line, queries + line * spans, mixed + line * spans,
+                     least(LINES, count - line), start, places, size);
+    }
+    for (int line = 0; line < count; line++) {
+        float factor = 1 / lines[line].total;
+        for (int64_t column = 0; column < p->dim; column++)
+            p->out[at[line] + column] = narrow(unpair(mixed + line * spans, column) * factor);
+    }
+}
+
+void attend(Element *out, const Element *queries, const Element *keys, const Element *values,
+            const Element *sinks, const int32_t *pages, const int32_t *lengths,
+            const int32_t *rows, const int32_t *offsets, int64_t sequences, int64_t row_pages,
+            int64_t page_size, int64_t heads, int64_t kv_heads, int64_t dim, int64_t window,
+            int64_t chunk, int64_t causal, double scale) {
+    int64_t work = 0;
+    for (int64_t index = 0; index < sequences; index++) {
+        int64_t tokens = offsets[index + 1] - offsets[index];
+        work += tokens * (lengths[rows[index]] + tokens) * heads * dim;
+    }
+#pragma omp parallel if (work > SERIAL_WORK)
+    for (int64_t index = 0; index < sequences; index++) {
+        int64_t tokens = offsets[index + 1] - offsets[index], past = lengths[rows[index]];
+        int64_t start = offsets[index] * heads * dim, lines = tokens * (heads / kv_heads);
+        int64_t end = past + tokens;
+        Problem p = {out + start, queries + start, keys, values, sinks,
+                     pages + rows[index] * row_pages,
+                     page_size, heads, kv_heads, dim, window, chunk, causal, scale};
+#pragma omp for collapse(2) schedule(dynamic) nowait
+        for (int64_t kv_head = 0; kv_head < kv_heads; kv_head++)
+            for (int64_t from = 0; from < lines; from += TASK_LINES)
+                attend_lines(&p, kv_head, from, least(TASK_LINES, lines - from), past, end);
+    }
+}

@@ -1,0 +1,35 @@
+"""In a process of its own, because this one's Triton may be the interpreter."""
+
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import torch
+
+
+def test_launches_only_compile_and_leave_zeros(tmp_path):
+    env = os.environ | {"TRITON_CACHE_DIR": str(tmp_path), "TRITON_INTERPRET": "0"}
+    env["MALLOC_PERTURB_"] = "1"  # so that fresh memory is not zero by chance
+    done = subprocess.run([sys.executable, "-m", __name__], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert len(list(tmp_path.glob("*/*.cubin"))) == 2
+    assert "2/2" in done.stderr
+
+
+if __name__ == "__main__":
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from bulkhead.kernels.fused.ahead import compiling_ahead
+    from bulkhead.kernels.fused.layers import silu_mul
+
+    cannot_launch = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+    )
+    triton.runtime.driver.set_active(cannot_launch)
+    with compiling_ahead():
+        for dtype in torch.float16, torch.bfloat16, torch.float16:
+            assert not silu_mul(torch.ones(4, 64, dtype=dtype)).any()
