@@ -1,7 +1,6 @@
 """Chooses the device, the dtype and the attention backend, or says why a choice cannot work."""
 
 import logging
-import shutil
 from typing import Literal
 
 from bulkhead.cli import machine
@@ -116,8 +115,8 @@ def _choose_cpu_backend(asked: AskedBackend, dtype: DType) -> AttentionBackend:
         raise StartError(f"--attention-backend {asked} needs a GPU; the CPU runs native or torch")
     if dtype not in native.TYPE_FLAGS:
         obstacle = f"need {' or '.join(native.TYPE_FLAGS)}"
-    elif not shutil.which(compiler := native.compiler()[0]):
-        obstacle = f"need GCC, and {compiler} was not found"
+    elif not native.has_compiler():
+        obstacle = f"need GCC, and {native.compiler()[0]} was not found"
     else:
         return "native"
     if asked == "native":

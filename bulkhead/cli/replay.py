@@ -16,6 +16,7 @@ from bulkhead.actors.supervisor.causes import fault_of_exit
 from bulkhead.cli.display import JSON, as_json, columns
 from bulkhead.cli.options import add_groups, switch, value
 from bulkhead.cli.resolution import default_state_dir
+from bulkhead.kernels.native import library as native
 from bulkhead.messages.config import DeviceConfig, Rung, StartError
 from bulkhead.messages.faults import CrashDump, ReplayPoint
 from bulkhead.messages.parallelism import Parallelism
@@ -48,6 +49,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise StartError(str(error)) from None
     state_dir = os.path.expanduser(arguments.state_dir or default_state_dir())
     config = _one_rank(dump.config, arguments.rank, arguments.whole)
+    if config.executor.attention_backend == "native" and not native.has_compiler():
+        config = config.without(Rung.ATTENTION_BACKEND)
     for caveat in _caveats(dump.config, config):
         print(caveat, file=sys.stderr)
     point = _locate(_for_replay(replace(dump, config=config), arguments.model_path), state_dir)
@@ -81,6 +84,8 @@ def _caveats(served: DeviceConfig, replayed: DeviceConfig) -> Iterator[str]:
             f"Rank {replayed.rank} of {ranks} runs alone, with its own weights and shapes but not "
             "its peers' results. For a fault that depends on values, such as a NaN, use --whole."
         )
+    if served.executor.attention_backend != replayed.executor.attention_backend:
+        yield "PyTorch stands in for the server's C kernels, since GCC was not found."
     if served.block > 1:
         yield "Nothing is drafted: a block runs through the model with token 0 for its drafts."
 

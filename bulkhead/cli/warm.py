@@ -9,6 +9,7 @@ import msgspec
 
 from bulkhead.actors.child import configure_logging
 from bulkhead.actors.executor.environment import executor_environment
+from bulkhead.actors.supervisor.causes import fault_of_exit
 from bulkhead.cli import keys, serve
 from bulkhead.cli.options import Flag
 from bulkhead.cli.resolution import resolve_flags
@@ -27,6 +28,9 @@ def run(arguments: argparse.Namespace) -> int:
     configure_logging(Role.SUPERVISOR, arguments.log_level)
     arguments.load_format = "dummy"
     config, started = resolve_flags(arguments), time.monotonic()
+    if (config.executor.device, config.executor.attention_backend) == ("cpu", "torch"):
+        print("There is nothing to compile for the torch backend on a CPU.")
+        return 0
     keys.withhold_from_children()
     finished = subprocess.run(
         [sys.executable, "-P", "-m", "bulkhead.gpu.precompile"],
@@ -34,6 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
         env=executor_environment(config.supervisor.state_dir),
     )
     if finished.returncode:
-        raise StartError("the kernels were not all compiled; the cause is above")
+        ending = fault_of_exit(finished.returncode).error
+        raise StartError(f"the kernels were not all compiled: the process for that {ending}")
     print(f"The kernels are ready, after {time.monotonic() - started:.0f} s.")
     return 0

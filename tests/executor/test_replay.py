@@ -35,6 +35,19 @@ def test_sound_steps_run_clean(capsys):
     assert "ran without a fault" in capsys.readouterr().out
 
 
+def test_a_dump_of_the_c_kernels_replays_without_a_compiler(
+    checkpoint, tmp_path, capsys, monkeypatch
+):
+    config = configure(checkpoint("qwen3"), "--attention-backend native").device
+    path = tmp_path / "native.json"
+    path.write_bytes(msgspec.json.encode(stored(config=config)))
+    monkeypatch.setenv("CC", "no-gcc")
+    monkeypatch.setenv("BULKHEAD_NATIVE_CACHE", str(tmp_path))
+    assert main(["replay", str(path)]) == 0
+    said = capsys.readouterr()
+    assert "ran without a fault" in said.out and "GCC was not found" in said.err
+
+
 def test_a_fault_that_needs_the_whole_batch_is_placed_in_its_kernel(monkeypatch):
     silu_mul = Kernels.silu_mul
 

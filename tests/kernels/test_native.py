@@ -3,6 +3,7 @@
 import copy
 import math
 import platform
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -206,3 +207,20 @@ def test_a_library_is_compiled_once_and_for_one_processor(unloaded, monkeypatch)
     monkeypatch.setattr(library, "processor_features", frozenset)
     with pytest.raises(RuntimeError, match="did not compile: too old"):
         library.load("float32")
+
+
+@pytest.mark.parametrize("kept", [0, 8192])
+def test_a_damaged_library_is_compiled_again(unloaded, monkeypatch, tmp_path, kept):
+    sound = Path(library.load(None)._name)
+    damaged = tmp_path / sound.name
+    damaged.write_bytes(sound.read_bytes()[:kept])
+    library.load.cache_clear()
+    monkeypatch.setenv(library.CACHE_VARIABLE, str(tmp_path))
+    assert library.load(None)._name == str(damaged)
+    assert damaged.stat().st_size == sound.stat().st_size
+
+
+def test_lines_of_no_width(dtype):
+    nothing = torch.empty(3, 0, dtype=dtype)
+    assert native.silu_mul(nothing).shape == (3, 0)
+    assert native.add_rms_norm(nothing, None, nothing[0], 1e-6).shape == (3, 0)

@@ -82,6 +82,17 @@ def test_after_warm_a_server_compiles_nothing(launch, checkpoint, tmp_path, devi
     assert compiled and set(cache.rglob("*")) == compiled
 
 
+@pytest.mark.parametrize(
+    ("compiler", "status", "said"),
+    [("no-gcc", 0, "nothing to compile"), ("sh -c 'kill -ILL $PPID'", 1, "ended by SIGILL")],
+)
+def test_warm_says_why_it_compiled_nothing(checkpoint, tmp_path, compiler, status, said):
+    env = os.environ | {"CC": compiler, "BULKHEAD_NATIVE_CACHE": str(tmp_path)}
+    command = [*BULKHEAD, "warm", "--model", checkpoint, "--device", "cpu"]
+    finished = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert finished.returncode == status and said in finished.stdout + finished.stderr
+
+
 def test_a_compiler_that_fails_leaves_the_cpu_to_torch(launch, dummy, tmp_path):
     env = {"CC": "false", "BULKHEAD_NATIVE_CACHE": str(tmp_path / "kernels")}
     server = launch(*dummy, "--standby", 0, env=env)

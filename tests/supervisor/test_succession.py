@@ -219,6 +219,28 @@ def test_a_killed_executor_that_never_exits_ends_the_server():
     assert "a killed executor does not exit" in rig.exit.error
 
 
+@pytest.mark.parametrize(
+    ("backend", "kind", "traceback", "falls_back"),
+    [
+        ("native", FaultKind.EXCEPTION, 'File "bulkhead/kernels/native/library.py"', True),
+        ("native", FaultKind.ILLEGAL_ACCESS, "", True),
+        ("native", FaultKind.CRASH, "", True),
+        ("native", FaultKind.KILL, "", False),
+        ("native", FaultKind.EXCEPTION, 'File "/opt/cloud-native/bulkhead/gpu/loader.py"', False),
+        ("flashinfer", FaultKind.EXCEPTION, 'File "/opt/cloud-native/torch/serial.py"', False),
+    ],
+)
+def test_a_first_start_blames_the_c_kernels_only_for_what_they_may_have_done(
+    backend, kind, traceback, falls_back
+):
+    rig = Rig(executor={"attention_backend": backend}, start=False)
+    rig.reap(rig.fault(rig.the(Role.STANDBY, State.STARTING), kind, traceback=traceback))
+    if falls_back:
+        second = rig.the(Role.STANDBY, State.STARTING)
+        assert rig.order(second).config.executor.attention_backend == "torch"
+    assert (rig.exit is None) == falls_back
+
+
 def test_a_first_start_falls_back_from_flashinfer_once():
     rig = Rig(executor={"attention_backend": "flashinfer", "graph_rows": 8}, start=False)
     failure = {"kind": FaultKind.EXCEPTION, "traceback": 'File "flashinfer/jit/core.py"'}

@@ -10,11 +10,15 @@ from bulkhead.actors.supervisor.crew import Crew
 from bulkhead.actors.supervisor.effects import Exit
 from bulkhead.actors.supervisor.ending import Ending
 from bulkhead.actors.supervisor.replicas import Replicas
+from bulkhead.actors.supervisor.succession import Succession
 from bulkhead.messages.base import Role
-from bulkhead.messages.config import PLAINER_BACKENDS, Rung
-from bulkhead.messages.faults import Incident
+from bulkhead.messages.config import Rung
+from bulkhead.messages.faults import Faulted, FaultKind, Incident
 
 log = logging.getLogger(__name__)
+
+_OF_BAD_C = (FaultKind.ILLEGAL_ACCESS, FaultKind.DEVICE_ASSERT, FaultKind.CRASH)
+"""Deaths by a signal, which leave no traceback."""
 
 
 class Hopeless(Exception):
@@ -61,15 +65,24 @@ class Remedies:
 
     def first_start_failed(self, dead: Child, cause: Cause, now: float) -> None:
         fault, ranked = cause.fault, dead.role in RANKED_ROLES
-        # These compile with the machine's own toolchain, which may be too old for them.
-        by_backend = ranked and any(name in fault.traceback for name in PLAINER_BACKENDS)
-        if by_backend and self._replicas.of(dead).succession.step_down(Rung.ATTENTION_BACKEND):
+        if ranked and self._fall_back(self._replicas.of(dead).succession, fault):
             log.warning("the attention backend failed, so a plainer one serves: %r", fault.error)
             return
         who = f"{Role.EXECUTOR if ranked else dead.role}{dead.locate(cause.process)}"
         if fault.traceback:
             log.error("the %s failed at:\n%s", who, fault.traceback)
         self._ending.shut_down("the server could not start", Exit(f"{who}: {fault.error}"), now)
+
+    def _fall_back(self, succession: Succession, fault: Faulted) -> bool:
+        """Two backends compile with the machine's own toolchain, which may be too old for them."""
+        match succession.config.executor.attention_backend:
+            case "flashinfer":
+                suspected = "flashinfer" in fault.traceback
+            case "native":
+                suspected = "/kernels/native/" in fault.traceback or fault.kind in _OF_BAD_C
+            case _:
+                suspected = False
+        return suspected and succession.step_down(Rung.ATTENTION_BACKEND) is not None
 
     def _keep_budget(self, dead: Child) -> None:
         spent = not self._blame.within_budget(dead.role, dead.replica)

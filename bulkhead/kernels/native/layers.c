@@ -13,7 +13,8 @@ INLINE float norm_factor(const Element *values, int64_t width, double eps) {
 void add_rms_norm(Element *out, const Element *update, Element *residual, const Element *weight,
                   int64_t tokens, int64_t width, double eps) {
 #pragma omp parallel for if (tokens * width > SERIAL_WORK)
-    for (int64_t start = 0; start < tokens * width; start += width) {
+    for (int64_t token = 0; token < tokens; token++) {
+        int64_t start = token * width;
         for (int64_t at = start; residual && at < start + width; at++)
             residual[at] = narrow(widen(residual[at]) + widen(update[at]));
         const Element *total = (residual ? residual : update) + start;
@@ -25,11 +26,11 @@ void add_rms_norm(Element *out, const Element *update, Element *residual, const 
 
 void silu_mul(Element *out, const Element *gate_up, int64_t tokens, int64_t width) {
 #pragma omp parallel for if (tokens * width > SERIAL_WORK)
-    for (int64_t start = 0; start < tokens * width; start += width) {
-        const Element *gates = gate_up + 2 * start, *ups = gates + width;
+    for (int64_t token = 0; token < tokens; token++) {
+        const Element *gates = gate_up + 2 * token * width, *ups = gates + width;
         for (int64_t at = 0; at < width; at++) {
             float gate = widen(gates[at]);
-            out[start + at] = narrow(gate / (1 + exponential(-gate)) * widen(ups[at]));
+            out[token * width + at] = narrow(gate / (1 + exponential(-gate)) * widen(ups[at]));
         }
     }
 }

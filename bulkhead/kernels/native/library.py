@@ -7,6 +7,7 @@ import os
 import platform
 import re
 import shlex
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -23,11 +24,16 @@ FLAGS = ["-O3", "-fopenmp", "-fno-math-errno", "-fno-trapping-math", "-shared", 
 _FOLDER = Path(__file__).parent
 _TYPED = ["basics.h", "vectors.h", "attention.c", "layers.c", "linear.c"]
 _UNTYPED = ["basics.h", "checksum.c", "rows.c", "sampling.c"]
+_DIGEST_BYTES = 32
 _SCALARS = {"int64_t": ctypes.c_int64, "double": ctypes.c_double}
 
 
 def compiler() -> list[str]:
     return shlex.split(os.environ.get("CC", "")) or ["gcc"]
+
+
+def has_compiler() -> bool:
+    return shutil.which(compiler()[0]) is not None
 
 
 @functools.cache
@@ -46,10 +52,10 @@ def load(dtype: str | None) -> ctypes.CDLL:
     ]
     sources = [_FOLDER / name for name in (_TYPED if dtype else _UNTYPED)]
     texts = [source.read_text() for source in sources]
-    identity = repr([flags, texts, sorted(processor_features())])
+    identity = repr([flags, texts, sorted(processor_features()), platform.libc_ver()])
     folder = Path(os.environ.get(CACHE_VARIABLE) or "~/.cache/bulkhead").expanduser()
     path = folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.so"
-    if not path.exists():
+    if not _is_whole(path):
         _compile(sources, flags, path)
     library = ctypes.CDLL(str(path))
     # Signatures are read from the definitions, so that the two cannot differ.
@@ -63,6 +69,15 @@ def load(dtype: str | None) -> ctypes.CDLL:
     return library
 
 
+def _is_whole(path: Path) -> bool:
+    """A library ends with its own digest, since to load half of one ends the process."""
+    try:
+        held = path.read_bytes()
+    except OSError:
+        return False
+    return held[-_DIGEST_BYTES:] == hashlib.sha256(held[:-_DIGEST_BYTES]).digest()
+
+
 def _compile(sources: list[Path], flags: list[str], path: Path) -> None:
     """The library appears whole or not at all, however many processes are making it."""
     units = [str(source) for source in sources if source.suffix == ".c"]
@@ -72,8 +87,8 @@ def _compile(sources: list[Path], flags: list[str], path: Path) -> None:
             made = Path(scratch, path.name)
             command = [*compiler(), *flags, *units, "-o", str(made), "-lm"]
             subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
-            with made.open("rb") as file:
-                os.fsync(file.fileno())
+            with made.open("r+b") as file:
+                file.write(hashlib.sha256(file.read()).digest())
             made.replace(path)
     except (OSError, subprocess.CalledProcessError) as error:
         said = getattr(error, "stderr", "").strip() or error
