@@ -20,6 +20,13 @@ typedef struct {
     float highest, total;
 } Line;
 
+// The `size` keys from position `start` on, and their values. Each is a whole number of spans.
+typedef struct {
+    const Element *keys, *values;
+    int64_t start, places[RUN];
+    int size;
+} Run;
+
 static int64_t first_visible(const Problem *p, int64_t position) {
     if (p->chunk) return position - position % p->chunk;
     return p->window ? most(0, position - p->window + 1) : 0;
@@ -43,13 +50,12 @@ static float weigh(float scores[RUN], Line *line, int64_t start, float scale) {
 
 // One span of `count` lines' outputs.
 INLINE void mix_span(const int count, Pair *mixed, int64_t spans, float weights[][RUN],
-                     const float *fades, const Element *values, const int64_t *places, int size,
-                     int64_t width) {
+                     const float *fades, const Run *run, int64_t at) {
     Vector sums[LINES][2];
     UNROLLED for (int index = 0; index < 2 * count; index++)
         sums[index / 2][index % 2] = mixed[index / 2 * spans].half[index % 2] * fades[index / 2];
-    for (int key = 0; key < size; key++) {
-        Pair value = load_first(values + places[key], width);
+    for (int key = 0; key < run->size; key++) {
+        Pair value = load(run->values + run->places[key] + at);
         UNROLLED for (int index = 0; index < 2 * count; index++)
             sums[index / 2][index % 2] += value.half[index % 2] * weights[index / 2][key];
     }
@@ -57,42 +63,46 @@ INLINE void mix_span(const int count, Pair *mixed, int64_t spans, float weights[
         mixed[line * spans] = (Pair){{sums[line][0], sums[line][1]}};
 }
 
-// `count` lines take the `size` keys from position `start` on, which lie at `places` in the pool.
-static void take_run(const Problem *p, Line *lines, const Pair *queries, Pair *mixed, int count,
-                     int64_t start, const int64_t places[RUN], int size) {
+static void take_run(const Problem *p, const Run *run, Line *lines, const Pair *queries,
+                     Pair *mixed, int count) {
+    int64_t spans = spans_in(p->dim);
     float weights[LINES][RUN] = {0}, fades[LINES];
-    for (int key = 0; key < size; key += ROWS) {
+    for (int key = 0; key < run->size; key += ROWS) {
         const Element *rows[ROWS];
         for (int row = 0; row < ROWS; row++)
-            rows[row] = p->keys + places[least(key + row, size - 1)];
-        multiply_tile(&weights[0][key], RUN, queries, count, rows, p->dim, rows[0]);
+            rows[row] = run->keys + run->places[least(key + row, run->size - 1)];
+        multiply_tile(&weights[0][key], RUN, queries, count, rows, spans * SPAN, rows[0]);
     }
     for (int line = 0; line < count; line++)
-        fades[line] = weigh(weights[line], &lines[line], start, p->scale);
-    int64_t spans = spans_in(p->dim);
-    for (int64_t at = 0; at < p->dim; at += SPAN, mixed++) {
-        if (p->dim - at < SPAN) {
-            for (int line = 0; line < count; line++)
-                mix_span(1, mixed + line * spans, spans, weights + line, fades + line,
-                         p->values + at, places, size, p->dim - at);
-            break;
-        }
+        fades[line] = weigh(weights[line], &lines[line], run->start, p->scale);
+    for (int64_t span = 0; span < spans; span++)
         UNROLLED for (int each = 1; each <= LINES; each++)
-            if (each == count)
-                mix_span(each, mixed, spans, weights, fades, p->values + at, places, size, SPAN);
+            if (each == count) mix_span(each, mixed + span, spans, weights, fades, run, span * SPAN);
+}
+
+static void find_places(const Problem *p, Run *run, int64_t head) {
+    int64_t page = run->start / p->page_size, within = run->start % p->page_size;
+    for (int key = 0; key < run->size; key++) {
+        int64_t place = ((p->pages[page] * p->page_size + within) * p->kv_heads + head) * p->dim;
+        for (size_t at = 0; at < (size_t)p->dim; at += 64 / sizeof(Element)) {
+            __builtin_prefetch(p->keys + place + at, 0, 2);
+            __builtin_prefetch(p->values + place + at, 0, 2);
+        }
+        run->places[key] = place;
+        if (++within == p->page_size) page++, within = 0;
     }
 }
 
-static void find_places(const Problem *p, int64_t *places, int64_t start, int size, int64_t head) {
-    int64_t page = start / p->page_size, within = start % p->page_size;
-    for (int key = 0; key < size; key++) {
-        places[key] = ((p->pages[page] * p->page_size + within) * p->kv_heads + head) * p->dim;
-        for (size_t at = 0; at < (size_t)p->dim; at += 64 / sizeof(Element)) {
-            __builtin_prefetch(p->keys + places[key] + at, 0, 2);
-            __builtin_prefetch(p->values + places[key] + at, 0, 2);
-        }
-        if (++within == p->page_size) page++, within = 0;
+// For heads that end within a span. `padded` has RUN keys and then RUN values, ending in zeros.
+static void move_run(Run *run, Element *padded, int64_t dim) {
+    int64_t width = spans_in(dim) * SPAN;
+    Element *values = padded + RUN * width;
+    for (int key = 0; key < run->size; key++) {
+        memcpy(padded + key * width, run->keys + run->places[key], dim * sizeof(Element));
+        memcpy(values + key * width, run->values + run->places[key], dim * sizeof(Element));
+        run->places[key] = key * width;
     }
+    run->keys = padded, run->values = values;
 }
 
 // Lines `from` to `from + count` of one KV head, in a sequence whose tokens are at `past` to `end`.
@@ -111,13 +121,15 @@ static void attend_lines(const Problem *p, int64_t kv_head, int64_t from, int co
         int64_t position = past + token;
         lines[line] = (Line){first_visible(p, position), p->causal ? position + 1 : end, sink, 1};
     }
+    Element padded[p->dim % SPAN ? 2 * RUN * spans * SPAN : 1];
+    memset(padded, 0, sizeof padded);
     for (int64_t start = lines[0].first; start < lines[count - 1].end; start += RUN) {
-        int64_t places[RUN];
-        int size = least(RUN, lines[count - 1].end - start);
-        find_places(p, places, start, size, kv_head);
+        Run run = {p->keys, p->values, start, .size = least(RUN, lines[count - 1].end - start)};
+        find_places(p, &run, kv_head);
+        if (p->dim % SPAN) move_run(&run, padded, p->dim);
         for (int line = 0; line < count; line += LINES)
-            take_run(p, lines + line, queries + line * spans, mixed + line * spans,
-                     least(LINES, count - line), start, places, size);
+            take_run(p, &run, lines + line, queries + line * spans, mixed + line * spans,
+                     least(LINES, count - line));
     }
     for (int line = 0; line < count; line++) {
         float factor = 1 / lines[line].total;
