@@ -77,7 +77,8 @@ static void take_run(const Problem *p, const Run *run, Line *lines, const Pair *
         fades[line] = weigh(weights[line], &lines[line], run->start, p->scale);
     for (int64_t span = 0; span < spans; span++)
         UNROLLED for (int each = 1; each <= LINES; each++)
-            if (each == count) mix_span(each, mixed + span, spans, weights, fades, run, span * SPAN);
+            if (each == count)
+                mix_span(each, mixed + span, spans, weights, fades, run, span * SPAN);
 }
 
 static void find_places(const Problem *p, Run *run, int64_t head) {
