@@ -144,6 +144,17 @@ def test_a_prompt_can_be_tried_stopped_and_refused(browser, server):
         expect(page.locator("#outcome.bad")).to_contain_text("max_tokens")
 
 
+def test_a_burst_of_tokens_is_drawn_whole_and_not_one_by_one(browser, server):
+    words = [f"{number} " for number in range(2000)]
+    events = "".join(f'data: {{"choices": [{{"text": "{word}"}}]}}\n\n' for word in words)
+    with visiting(browser, server.url) as page:
+        page.route("**/completions", lambda route: route.fulfill(body=events + "data: [DONE]\n\n"))
+        page.click("#send")
+        expect(page.locator("#outcome")).to_contain_text("longest gap")
+        assert page.text_content("#text") == "".join(words)
+        assert page.evaluate("document.getElementById('text').childNodes.length") < len(words) / 10
+
+
 def test_the_page_asks_for_the_key_and_says_when_the_server_is_gone(browser, launch, dummy):
     flags = ["--standby", 0, "--api-key", "secret", "--served-model-name", MARKUP]
     server = launch(*dummy, *flags, key="secret")

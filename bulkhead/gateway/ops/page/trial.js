@@ -4,6 +4,8 @@ import { stream } from "./api.js";
 import { byId, counted, duration } from "./dom.js";
 
 let running = null;
+const undrawn = { reasoning: "", text: "" };
+let frame = null;
 
 export function offerTrial() {
   byId("trial").addEventListener("submit", async (event) => {
@@ -17,6 +19,7 @@ export function offerTrial() {
       if (running.signal.aborted) report("stopped");
       else report(error.message, "bad");
     }
+    if (frame !== null) draw();
     running = null;
     byId("send").textContent = "Send";
   });
@@ -45,22 +48,34 @@ async function generate(signal) {
   let [last, first, longest, tokens] = [performance.now(), null, 0, 0];
   for await (const { choices, usage } of stream(path, body, signal)) {
     const now = performance.now();
-    if (first === null) first = now - last;
-    else longest = Math.max(longest, now - last);
+    if (first === null) {
+      first = now - last;
+      report("");
+    } else longest = Math.max(longest, now - last);
     last = now;
     tokens = usage?.completion_tokens ?? tokens;
     choices.forEach(append);
-    report("");
   }
   const timing = `first after ${duration(first)} · longest gap ${duration(longest)}`;
   return `${counted(tokens, "token")} · ${timing}`;
 }
 
+/** Once a frame: laying out a long answer for each token would leave no time for "Stop". */
 function append({ text, delta }) {
+  undrawn.reasoning += delta?.reasoning_content ?? "";
+  undrawn.text += text ?? delta.content ?? "";
+  frame ??= requestAnimationFrame(draw);
+}
+
+function draw() {
+  cancelAnimationFrame(frame);
+  frame = null;
   const box = byId("answer");
   const following = box.scrollHeight - box.scrollTop - box.clientHeight < 4;
-  if (delta?.reasoning_content) byId("reasoning").append(delta.reasoning_content);
-  byId("text").append(text ?? delta.content ?? "");
+  for (const [id, piece] of Object.entries(undrawn)) {
+    if (piece) byId(id).append(piece);
+    undrawn[id] = "";
+  }
   box.hidden = false;
   if (following) box.scrollTop = box.scrollHeight;
 }
