@@ -153,12 +153,17 @@ class Server:
         return self.until(lambda: holds(status := self.status()) and status, what)
 
     def wait_for_full_strength(self):
-        """Every actor is ready, and every standby warm."""
+        """Every actor is ready, and every standby warm. A "ready" server may yet lack its tiers."""
 
         def holds(status):
             ready = [actor["role"] for actor in status["actors"] if actor["state"] == "ready"]
-            wanted = status["standbys"] * ready.count("executor")
-            return status["state"] == "ready" and ready.count("standby") == wanted
+            storage = status["tiers"] and status["tiers"]["storage"]
+            return (
+                status["state"] == "ready"
+                and len(ready) == len(status["actors"])
+                and ready.count("standby") == status["standbys"] * ready.count("executor")
+                and (not storage or storage["available"])
+            )
 
         return self.wait_for_status(holds, "full strength")
 

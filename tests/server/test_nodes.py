@@ -11,17 +11,7 @@ from tests.server import minuscule
 from tests.server.harness import is_gone, until
 from tests.server.machines import ADDRESSES
 from tests.server.spread import BODY, Witness
-from tests.server.tiers import (
-    STORED,
-    TOKENS,
-    flush,
-    generate,
-    hit,
-    metric,
-    plain,
-    prompt,
-    with_storage,
-)
+from tests.server.tiers import PAGES, TOKENS, flush, generate, hit, plain, prompt, with_storage
 
 SECRET = "what the two nodes share"
 
@@ -70,7 +60,7 @@ def test_streams_outlast_a_rank_a_cut_link_and_a_node(machines, start, cold, tmp
         for process in (*first.descendants(), *second.descendants()):
             assert SECRET not in str([process.environ(), process.cmdline()])
         assert generate(first, ids) == answer
-        first.until(lambda: metric(first, STORED) >= TOKENS, "the pages to be stored")
+        first.until(lambda: len([*tmp_path.rglob("*.page")]) == 2 * PAGES, "both nodes to store")
 
         witness = Witness(first)
         witness.kill_rank(1)
