@@ -89,6 +89,7 @@ class Trial:
     _due: trio.Event = attrs.field(factory=trio.Event)
     _decoding: set[int] = attrs.field(factory=set)
     _struck_at: float | None = None
+    _misfired: bool = False
     _problems: list[str] = attrs.field(factory=list)
     _note: str = ""
 
@@ -104,12 +105,13 @@ class Trial:
                 nursery.cancel_scope.cancel()
 
         losses = [loss_of(reply) for reply in replies]
-        incidents = await self._incidents(earlier) if self._struck_at else []
+        struck = self._struck_at is not None and not self._misfired
+        incidents = await self._incidents(earlier) if struck else []
         if plan.compare and not any(losses):
             losses = list(map(loss_of, replies, await send_all(client, requests)))
         lost = Counter(filter(None, losses))
         self._problems += [f"{count} lost: {reason}" for reason, count in lost.most_common()]
-        if not lost:
+        if not lost and not self._misfired:
             self._check_landing(incidents, set(names))
         return Outcome(
             fault=self._fault,
@@ -140,6 +142,7 @@ class Trial:
             elif pid := target_of(self._fault, status, plan.replica, plan.rank):
                 os.kill(pid, SIGNALS[self._fault][1])
         except (StartError, OSError) as error:
+            self._misfired = True
             self._problems.append(f"the fault could not be injected: {error}")
 
     async def _post(self, replica: int, **more: int) -> None:

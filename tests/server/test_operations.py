@@ -18,7 +18,8 @@ def test_keys_open_the_commands_and_are_written_nowhere(tmp_path, dummy):
         assert "401" in server.cli("status").stderr
         assert server.cli("status", "--api-key", "user-secret").returncode == 0
         drill = ["drill", "--faults", "exception", "--streams", 1, "--output-len", 32]
-        assert "needs the admin API key" in server.cli(*drill, "--api-key", "user-secret").stdout
+        _, _, only_remark = server.cli(*drill, "--api-key", "user-secret").stdout.splitlines()
+        assert "needs the admin API key" in only_remark
         with server.stream(**tiny.request(1, rid="mine")) as stream:
             with server.recording() as incidents:
                 stream.reach(2)
