@@ -4,7 +4,8 @@ from pathlib import Path
 
 from llguidance import LLMatcher, LLTokenizer
 
-from bulkhead.messages.config import Config
+from bulkhead.actors.tokenizer.files import read_text
+from bulkhead.messages.config import Config, StartError
 
 COMPILE_DEADLINE_S = 10.0
 
@@ -17,11 +18,11 @@ def load_vocabulary(config: Config) -> LLTokenizer:
     """Takes up to a second. Raises `GrammarError` for a tokenizer that llguidance cannot read."""
     try:
         return LLTokenizer(
-            Path(config.tokenizer.folder, "tokenizer.json").read_text(encoding="utf-8-sig"),
+            read_text(Path(config.tokenizer.folder, "tokenizer.json")),
             n_vocab=config.model.vocab_size,
             eos_token=list(config.model.end_token_ids),
         )
-    except (OSError, ValueError) as error:
+    except (StartError, ValueError) as error:
         raise GrammarError(f"this model's tokenizer does not support grammars: {error}") from None
 
 

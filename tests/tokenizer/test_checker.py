@@ -3,11 +3,12 @@
 import json
 import signal
 from contextlib import aclosing
+from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
 
-from bulkhead.actors.grammars import GrammarError
+from bulkhead.actors.grammars import GrammarError, compile_grammar, load_vocabulary
 from bulkhead.actors.tokenizer.grammar.checker import GrammarChecker
 from bulkhead.messages.requests import Constraint
 
@@ -76,3 +77,13 @@ async def test_a_vocabulary_that_cannot_be_read_refuses_grammars(plain_model, tm
     async with aclosing(GrammarChecker(config)) as checker:
         with pytest.raises(GrammarError, match="does not support grammars"):
             await checker.check(grammar(plain_model, "a"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_tokenizer_saved_by_a_windows_editor_takes_grammars(plain_model, tmp_path, encoding):
+    config = plain_model.config
+    text = Path(config.tokenizer.folder, "tokenizer.json").read_text()
+    (tmp_path / "tokenizer.json").write_text(text, encoding)
+    config = replace(config, tokenizer=replace(config.tokenizer, folder=str(tmp_path)))
+    matcher = compile_grammar(load_vocabulary(config), grammar(plain_model, "ab"), [])
+    assert matcher.consume_tokens(plain_model.tokens("ab")) and matcher.is_accepting()
