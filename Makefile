@@ -5,13 +5,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
 
+# The tests start hundreds of processes. They compile what they import, once; pip would compile all.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: serve test test-gpu lint
 
 serve: .venv/.serve
 	exec $(BIN)/bulkhead serve --model-path "$(MODEL)" $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/python -m compileall -q bulkhead  # for its many processes, even where they may not cache
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 test-gpu: .venv/.dev
@@ -31,5 +33,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install -q -c constraints.txt -e ".[dev$(GPU)]"
+	$(BIN)/pip install -q --no-compile -c constraints.txt -e ".[dev$(GPU)]"
 	touch $@ .venv/.serve

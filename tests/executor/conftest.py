@@ -4,8 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from llguidance import LLTokenizer
 from msgspec.structs import replace
 
+from bulkhead.actors import grammars
 from bulkhead.gpu import collectives, runner
 from tests.executor.checkpoints import write_checkpoint
 from tests.executor.engine import configure
@@ -26,6 +28,21 @@ def checkpoint(smollm, tmp_path_factory):
         return str(write(family, tmp_path_factory.mktemp(family), smollm))
 
     return folder
+
+
+@functools.cache
+def _vocabulary(text, n_vocab, eos_token):
+    return LLTokenizer(text, n_vocab=n_vocab, eos_token=list(eos_token))
+
+
+@pytest.fixture(autouse=True)
+def vocabularies_read_once(monkeypatch):
+    """To read one takes longer than all else that starts a tiny model."""
+
+    def read(text, n_vocab, eos_token):
+        return _vocabulary(text, n_vocab, tuple(eos_token))
+
+    monkeypatch.setattr(grammars, "LLTokenizer", read)
 
 
 @pytest.fixture

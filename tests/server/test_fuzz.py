@@ -7,7 +7,7 @@ import json
 import operator
 import os
 import re
-from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 
 import httpx
@@ -16,12 +16,15 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
 from tests.server import fuzzing, tiny
-from tests.server.agents import HELLO, KEY
+from tests.server.agents import HELLO, KEY, undisturbed
 from tests.server.chats import events_of
 from tests.server.streams import PATIENCE_S
 
 EXAMPLES = int(os.environ.get("BULKHEAD_FUZZ_EXAMPLES", 2))
 """For each field. An example is three requests, and the first is Hypothesis's simplest."""
+
+CLIENTS = 6
+"""So that odd requests share steps with each other, as well as with the bystander."""
 
 TEXT, TOOL = "one, two, three,", {"name": fuzzing.WORDS[0]}
 # These have scores and a tool, since other fields do nothing or are refused without them.
@@ -66,11 +69,13 @@ def paths(http):
     return fuzzing.inlined(document["paths"], document["components"]["schemas"])
 
 
-def for_examples(name, strategy, check):
-    """Nothing is shrunk: a server that has failed once does not answer as before."""
+def examples(name, strategy):
+    """Drawn ahead, and never shrunk: a server that has failed once does not answer as before."""
     options = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
-    run = given(strategy)(lambda example: check(example))
+    drawn = []
+    run = given(strategy)(lambda example: drawn.append(example))
     seed(name)(settings(max_examples=EXAMPLES, phases=[Phase.generate], **options)(run))()
+    return drawn
 
 
 def overlaid(plain, changes):
@@ -127,32 +132,31 @@ def test_no_route_with_a_body_is_left_out(paths):
     }
 
 
-@pytest.mark.parametrize("path", PLAIN_BODIES)
-def test_every_field_of_a_body(calm, http, paths, path):
-    schema = paths[path]["post"]["requestBody"]["content"]["application/json"]["schema"]
+def bodies_for(path, schema):
     # What a body requires is in the plain one. The changes to it need only be what they aim at.
     fields = list(fuzzing.fields({**schema, "required": []}))
     company = st.just({}) | st.one_of(place(fuzzing.ordinary(each)) for _, each, place in fields)
     if path in GENERATING:
         modes = st.sampled_from([{}, {"stream": True, "stream_options": {"include_usage": True}}])
         company = st.builds(operator.or_, modes, company)
-    tally = Counter()
-
-    def send(example):
-        others, *tries = example
-        for changes in tries:
-            body = overlaid(PLAIN_BODIES[path], overlaid(others, changes))
-            if not is_meant_to_disturb(path, body):
-                answer = http.post(path, content=json.dumps(body))
-                check(answer, body)
-                tally.update(sent=1, refused=answer.is_error, generated=has_output(answer))
-
     for name, field, place in fields:
         kinds = fuzzing.ordinary(field), fuzzing.edges(field), fuzzing.ANYTHING
-        for_examples(path + name, st.tuples(company, *map(place, kinds)), send)
-    assert tally["refused"]
+        for others, *tries in examples(path + name, st.tuples(company, *map(place, kinds))):
+            for changes in tries:
+                yield overlaid(PLAIN_BODIES[path], overlaid(others, changes))
+
+
+@pytest.mark.parametrize("path", PLAIN_BODIES)
+def test_every_field_of_a_body(agent_server, http, paths, path):
+    schema = paths[path]["post"]["requestBody"]["content"]["application/json"]["schema"]
+    bodies = [body for body in bodies_for(path, schema) if not is_meant_to_disturb(path, body)]
+    with undisturbed(agent_server), ThreadPoolExecutor(CLIENTS) as clients:
+        answers = list(clients.map(lambda body: http.post(path, content=json.dumps(body)), bodies))
+        for answer, body in zip(answers, bodies, strict=True):
+            check(answer, body)
+    assert any(answer.is_error for answer in answers)
     if path in GENERATING:
-        assert tally["generated"] > tally["sent"] / 3, tally
+        assert sum(map(has_output, answers)) > len(answers) / 3
 
 
 def test_every_parameter_of_a_url(calm, http, paths):
@@ -164,15 +168,12 @@ def test_every_parameter_of_a_url(calm, http, paths):
                 name, schema = parameter["name"], parameter["schema"]
                 # A flush waits for the bystander as long as it is told to.
                 values = (fuzzing.edges(schema) | fuzzing.ANYTHING).filter(is_no_long_wait)
-
-                def send(values, method=method, path=path, name=name):
-                    for value in values:
+                for example in examples(path + name, st.lists(values, min_size=10, max_size=10)):
+                    for value in example:
                         text = quote(str(value), safe="", errors="surrogatepass")
                         slot = f"{{{name}}}"
                         url = path.replace(slot, text) if slot in path else f"{path}?{name}={text}"
                         check(http.request(method, url), url)
-
-                for_examples(path + name, st.lists(values, min_size=10, max_size=10), send)
 
 
 def is_no_long_wait(value):

@@ -47,7 +47,7 @@ class Worker:
         self._prepared, self._runner, self._matchers = prepared, prepared.runner, matchers
         self._injector = Injector(prepared)
         self._team = None
-        if prepared.weights.data.is_cpu:
+        if prepared.weights.data.is_cpu and torch.get_num_threads() > 1:
             self._team = Team(
                 torch.get_num_threads(), time.monotonic(), queued_seconds(os.getpid())
             )
