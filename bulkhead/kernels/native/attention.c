@@ -63,7 +63,7 @@ INLINE void mix_span(const int count, Pair *mixed, int64_t spans, float weights[
         mixed[line * spans] = (Pair){{sums[line][0], sums[line][1]}};
 }
 
-static void take_run(const Problem *p, const Run *run, Line *lines, const Pair *queries,
+static void take_run(const Problem *p, const Run *run, Line *lines, const Factor *queries,
                      Pair *mixed, int count) {
     int64_t spans = spans_in(p->dim);
     float weights[LINES][RUN] = {0}, fades[LINES];
@@ -71,7 +71,7 @@ static void take_run(const Problem *p, const Run *run, Line *lines, const Pair *
         const Element *rows[ROWS];
         for (int row = 0; row < ROWS; row++)
             rows[row] = run->keys + run->places[least(key + row, run->size - 1)];
-        multiply_tile(&weights[0][key], RUN, queries, count, rows, spans * SPAN, rows[0]);
+        multiply_tile(&weights[0][key], RUN, queries, count, rows, spans * SPAN, rows[0], 0);
     }
     for (int line = 0; line < count; line++)
         fades[line] = weigh(weights[line], &lines[line], run->start, p->scale);
@@ -110,7 +110,8 @@ static void move_run(Run *run, Element *padded, int64_t dim) {
 static void attend_lines(const Problem *p, int64_t kv_head, int64_t from, int count, int64_t past,
                          int64_t end) {
     int64_t group = p->heads / p->kv_heads, spans = spans_in(p->dim), at[count];
-    Pair queries[count * spans], mixed[count * spans];
+    Factor queries[count * spans];
+    Pair mixed[count * spans];
     Line lines[count];
     memset(mixed, 0, sizeof mixed);
     for (int line = 0; line < count; line++) {

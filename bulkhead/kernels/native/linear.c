@@ -23,23 +23,22 @@ INLINE void add_lanes(Vector *vectors, int count) {
     fold(vectors, fold(vectors, count));
 }
 
-INLINE void add_span(Vector *sums, const Pair *lines, int64_t spans, int count,
+INLINE void add_span(Vector *sums, const Factor *lines, int64_t spans, int count,
                      const Element *const rows[ROWS], int64_t at) {
-    UNROLLED for (int half = 0; half < 2; half++) {
+    UNROLLED for (int part = 0; part < PARTS; part++) {
         Vector weights[ROWS];
-        UNROLLED for (int row = 0; row < ROWS; row++)
-            weights[row] = load(rows[row] + at).half[half];
+        UNROLLED for (int row = 0; row < ROWS; row++) weights[row] = load_part(rows[row] + at, part);
         UNROLLED for (int line = 0; line < count; line++) {
-            Vector inputs = lines[line * spans].half[half];
+            Vector inputs = lines[line * spans].part[part], *sum = sums + line * ROWS;
             UNROLLED for (int row = 0; row < ROWS; row++)
-                sums[line * ROWS + row] += inputs * weights[row];
+                sum[row] = add_product(sum[row], inputs, weights[row]);
         }
     }
 }
 
-INLINE void tile_of(const int count, float *out, int64_t stride, const Pair *lines,
+INLINE void tile_of(const int count, float *out, int64_t stride, const Factor *lines,
                     const Element *const rows[ROWS], const Element *const *ends, int64_t width,
-                    const Element *upcoming) {
+                    const char *upcoming, int64_t pace) {
     int64_t spans = spans_in(width), whole = width - width % SPAN;
     Vector sums[LINES * ROWS];
     UNROLLED for (int index = 0; index < count * ROWS; index++) sums[index] = (Vector){0};
@@ -47,7 +46,7 @@ INLINE void tile_of(const int count, float *out, int64_t stride, const Pair *lin
     for (int64_t at = 0; at < whole; at += SPAN) {
         // The processor's own prefetcher stops at the end of each page.
         UNROLLED for (size_t byte = 0; byte < ROWS * SPAN * sizeof(Element); byte += 64)
-            __builtin_prefetch((const char *)(upcoming + ROWS * at) + byte, 0, 2);
+            __builtin_prefetch(upcoming += pace, 0, 2);
         add_span(sums, lines++, spans, count, rows, at);
     }
     add_lanes(sums, count * ROWS);
@@ -57,8 +56,9 @@ INLINE void tile_of(const int count, float *out, int64_t stride, const Pair *lin
     }
 }
 
-void multiply_tile(float *sums, int64_t stride, const Pair *lines, int count,
-                   const Element *const rows[ROWS], int64_t width, const Element *upcoming) {
+void multiply_tile(float *sums, int64_t stride, const Factor *lines, int count,
+                   const Element *const rows[ROWS], int64_t width, const void *upcoming,
+                   int64_t pace) {
     // What follows the rows' last whole span is padded now: a call would spill the sums.
     Element padded[ROWS][SPAN];
     const Element *ends[ROWS];
@@ -70,12 +70,15 @@ void multiply_tile(float *sums, int64_t stride, const Pair *lines, int count,
     // A copy for each count, whose sums are then all in registers.
     UNROLLED for (int each = 1; each <= LINES; each++)
         if (each == count)
-            tile_of(each, sums, stride, lines, rows, rest ? ends : NULL, width, upcoming);
+            tile_of(each, sums, stride, lines, rows, rest ? ends : NULL, width, upcoming, pace);
 }
 
-static void multiply_panel(Element *out, const Pair *lines, const Element *weight,
+static void multiply_panel(Element *out, const Factor *lines, const Element *weight,
                            const Element *bias, int64_t tokens, int64_t inputs, int64_t outputs,
                            int64_t height) {
+    // The next panel is fetched evenly through all the passes over this one.
+    int64_t passes = (tokens + LINES - 1) / LINES, pace = (64 + passes - 1) / passes;
+    const char *upcoming = (const char *)(weight + PANEL * inputs);
     for (int64_t token = 0; token < tokens; token += LINES) {
         float sums[LINES][PANEL];
         int count = least(LINES, tokens - token);
@@ -84,7 +87,8 @@ static void multiply_panel(Element *out, const Pair *lines, const Element *weigh
             for (int row = 0; row < ROWS; row++)
                 rows[row] = weight + least(top + row, height - 1) * inputs;
             multiply_tile(&sums[0][top], PANEL, lines + token * spans_in(inputs), count, rows,
-                          inputs, rows[0] + ROWS * inputs);
+                          inputs, upcoming, pace);
+            upcoming += ROWS * inputs * sizeof(Element) * pace / 64;
         }
         for (int line = 0; line < count; line++)
             for (int64_t row = 0; row < height; row++)
@@ -96,7 +100,7 @@ static void multiply_panel(Element *out, const Pair *lines, const Element *weigh
 void linear(Element *out, const Element *hidden, const Element *weight, const Element *bias,
             int64_t tokens, int64_t inputs, int64_t outputs) {
     int64_t spans = spans_in(inputs);
-    Pair *lines = aligned_alloc(sizeof(Pair), (tokens * spans + 1) * sizeof(Pair));
+    Factor *lines = aligned_alloc(sizeof(Factor), (tokens * spans + 1) * sizeof(Factor));
     if (!lines) abort();
 #pragma omp parallel for if (tokens * inputs > 4 * SERIAL_WORK)
     for (int64_t token = 0; token < tokens; token++)

@@ -65,16 +65,37 @@ INLINE float unpair(const Pair *pairs, int64_t index) {
 }
 #endif
 
-// The first `count` elements, and zeros.
-INLINE Pair load_first(const Element *from, int64_t count) {
-    if (count >= SPAN) return load(from);
-    Element padded[SPAN] = {0};
-    memcpy(padded, from, count * sizeof(Element));
-    return load(padded);
-}
+// A Factor is SPAN elements as a dot product wants them: in PARTS vectors.
+// AMD's processors, which alone have SSE4a, multiply bfloat16 as it is at twice the rate of floats.
+#if defined(BFLOAT16) && defined(__AVX512BF16__) && defined(__SSE4A__)
+#include <immintrin.h>
 
-INLINE void load_line(Pair *to, const Element *from, int64_t width) {
-    for (int64_t at = 0; at < width; at += SPAN) *to++ = load_first(from + at, width - at);
+enum { PARTS = 1 };
+
+INLINE Vector load_part(const Element *from, int part) { return _mm512_loadu_ps(from); }
+
+INLINE Vector add_product(Vector sum, Vector a, Vector b) {
+    return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+}
+#else
+enum { PARTS = 2 };
+
+INLINE Vector load_part(const Element *from, int part) { return load(from).half[part]; }
+INLINE Vector add_product(Vector sum, Vector a, Vector b) { return sum + a * b; }
+#endif
+
+typedef struct {
+    Vector part[PARTS];
+} Factor;
+
+// Zeros fill the last one.
+INLINE void load_line(Factor *to, const Element *from, int64_t width) {
+    for (int64_t at = 0; at < width; at += SPAN, to++) {
+        Element padded[SPAN] = {0};
+        const Element *span = from + at;
+        if (width - at < SPAN) span = memcpy(padded, span, (width - at) * sizeof(Element));
+        UNROLLED for (int part = 0; part < PARTS; part++) to->part[part] = load_part(span, part);
+    }
 }
 
 // To within two units in the last place. Unlike libm's, it vectorises. NaN stays NaN.
@@ -89,5 +110,7 @@ INLINE float exponential(float x) {
 
 // sums[line * stride + row] = lines[line] · rows[row], for `count` lines of at most LINES.
 // A sum does not depend on what else is in the tile, so no result depends on the batch.
-void multiply_tile(float *sums, int64_t stride, const Pair *lines, int count,
-                   const Element *const rows[ROWS], int64_t width, const Element *upcoming);
+// For each 64 bytes of the rows that it reads, it fetches `pace` more of `upcoming`.
+void multiply_tile(float *sums, int64_t stride, const Factor *lines, int count,
+                   const Element *const rows[ROWS], int64_t width, const void *upcoming,
+                   int64_t pace);
