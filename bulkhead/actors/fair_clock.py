@@ -33,10 +33,12 @@ def process_state(pid: int) -> str:
         return "X"
 
 
-def queued_seconds(pid: int) -> float:
-    """How long its threads have been ready to run without a CPU, in all."""
+def queued_seconds(pid: int, name: str | None = None) -> float:
+    """How long its threads, or those of that name, have been ready to run without a CPU, in all."""
     try:
         threads = list(Path(f"/proc/{pid}/task").iterdir())
+        if name is not None:
+            threads = [each for each in threads if (each / "comm").read_text() == f"{name}\n"]
         return sum(int((thread / "schedstat").read_text().split()[1]) for thread in threads) / 1e9
     except OSError:  # a thread has just ended, or the kernel keeps no such statistics
         return 0.0

@@ -25,7 +25,7 @@ import trio
 
 from bulkhead.actors.child import Actor, ActorFault, describe
 from bulkhead.actors.executor.matchers import Matchers
-from bulkhead.actors.executor.threads import PinnedThread
+from bulkhead.actors.executor.threads import DEVICE_THREAD, PinnedThread
 from bulkhead.actors.executor.watchdog import Watchdog
 from bulkhead.actors.executor.worker import Job, Result, Worker
 from bulkhead.actors.fair_clock import FairClock
@@ -237,7 +237,7 @@ async def run(mailbox: Mailbox[ToExecutor], launch: Launch) -> None:
     if (neighbours := launch.config.parallelism.node_ranks) > 1:
         torch.set_num_threads(max(1, torch.get_num_threads() // neighbours))
     join = await _meet(mailbox, launch)
-    with PinnedThread("device") as device:
+    with PinnedThread(DEVICE_THREAD) as device:
         prepared = await _call(device, launch.config, partial(_prepare, launch, join))
         executor = Executor(mailbox, launch.config, prepared, device)
         gc.freeze()  # a full collection over torch's objects would stall a step for 100 ms

@@ -11,11 +11,14 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from pathlib import Path
 from typing import Self, TypeVar
 
 import trio
 
 T = TypeVar("T")
+
+DEVICE_THREAD = "device"
 
 
 class PinnedThread:
@@ -31,6 +34,10 @@ class PinnedThread:
         self._jobs.put(None)
 
     def _work(self) -> None:
+        with suppress(
+            OSError
+        ):  # for the kernel, which names alike the threads that this one starts
+            Path("/proc/thread-self/comm").write_text(self._thread.name)
         while (job := self._jobs.get()) is not None:
             job()
 

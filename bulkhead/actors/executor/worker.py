@@ -1,6 +1,5 @@
 """What the executor's device thread does with each message."""
 
-import os
 import time
 from collections.abc import Callable
 from functools import partial
@@ -11,8 +10,7 @@ import torch
 from msgspec.structs import replace
 
 from bulkhead.actors.executor.matchers import Matchers
-from bulkhead.actors.executor.team import Team
-from bulkhead.actors.fair_clock import queued_seconds
+from bulkhead.actors.executor.team import Team, Waits
 from bulkhead.gpu.checks import BadBatch
 from bulkhead.gpu.injection import Injector
 from bulkhead.gpu.runner import Forward
@@ -48,9 +46,7 @@ class Worker:
         self._injector = Injector(prepared)
         self._team = None
         if prepared.weights.data.is_cpu and torch.get_num_threads() > 1:
-            self._team = Team(
-                torch.get_num_threads(), time.monotonic(), queued_seconds(os.getpid())
-            )
+            self._team = Team(torch.get_num_threads(), Waits.read())
 
     def launch(self, job: Job) -> Result:
         if not isinstance(job.work, Offload):
@@ -83,7 +79,7 @@ class Worker:
         if (team := self._team) is None:
             return
         if team.due(now := time.monotonic()):
-            team.sample(now, queued_seconds(os.getpid()))
+            team.sample(Waits.read())
         if isinstance(job.work, Promote):  # the next standby is about to start
             team.give_up(1, now)
         if team.size != torch.get_num_threads():
