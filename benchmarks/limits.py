@@ -1,4 +1,4 @@
-"""The most tokens/s that an H100 could give a model, in the `single` and `batch` workloads.
+"""The most tokens/s that an H100 could give a model, in the workloads of `bulkhead bench`.
 
     python benchmarks/shapes.py gpt-oss-20b FOLDER
     python benchmarks/limits.py FOLDER --measure
@@ -19,6 +19,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from bulkhead.cli.serve import resolve
+from bulkhead.cli.workloads import STANDARD, Workload
 from bulkhead.gpu import weights
 from bulkhead.gpu.linear import Projection
 from bulkhead.gpu.mlp import Router
@@ -35,9 +36,7 @@ from bulkhead.messages.steps import RESERVED_PAGE, Admission, Step
 
 BYTES_PER_S = 3.16e12
 OPERATIONS_PER_S = 798e12
-WORKLOADS = {"single": (1, 128, 512), "batch": (64, 1024, 256)}
-"""Requests, and each one's tokens in and out."""
-ROWS, PROMPT_TOKENS, _ = WORKLOADS["batch"]
+ROWS, PROMPT_TOKENS = len(STANDARD["batch"].lengths), STANDARD["batch"].lengths[0][0]
 MEASURED_STEPS = 32
 
 
@@ -58,9 +57,15 @@ def matrices(config: Config) -> Iterator[tuple[int, float, bool]]:
             yield sum(plain), 2 * sum(plain), False
 
 
-def limit(config: Config, workload: str, touched: float) -> float:
-    """`touched` is how many of a layer's experts a decode step reads."""
-    (rows, prompt, output), spec = WORKLOADS[workload], config.model
+def evenly_touched(config: Config, rows: int) -> float:
+    if (mixture := config.model.mixture) is None:
+        return 0.0
+    return mixture.experts * (1 - (1 - mixture.chosen / mixture.experts) ** rows)
+
+
+def limit(config: Config, workload: Workload, measured: dict[int, float]) -> float:
+    """`measured` is how many of a layer's experts a decode step reads, by its rows."""
+    (prompts, outputs), spec = np.array(workload.lengths).T, config.model
     experts, chosen = (spec.mixture.experts, spec.mixture.chosen) if spec.mixture else (0, 0)
     found, head = list(matrices(config)), spec.vocab_size * spec.width
     products = sum(values * (chosen if expert else 1) for values, _, expert in found)
@@ -69,7 +74,7 @@ def limit(config: Config, workload: str, touched: float) -> float:
         return 2 * head + sum(size * (read_experts if expert else 1) for _, size, expert in found)
 
     # The keys that the query at each position sees, in all layers together.
-    lengths = np.arange(1, prompt + output)
+    lengths = np.arange(max(prompts + outputs))
     seen = spec.layers * lengths
     if local := spec.local:
         near = (
@@ -84,13 +89,21 @@ def limit(config: Config, workload: str, touched: float) -> float:
     else:
         cached = 2 * spec.kv_heads * spec.head_dim
         prefill_pair = decode_pair = 2 * spec.head_dim
-    prefill_keys, decode_keys = rows * int(seen[:prompt].sum()), rows * int(seen[prompt:].sum())
+    prefill_keys = int(seen.cumsum()[prompts].sum())
+    decode_keys = int(seen.cumsum()[prompts + outputs - 1].sum()) - prefill_keys
+
+    def decode_step(rows: int) -> float:
+        touched = measured.get(rows) or evenly_touched(config, rows)
+        return seconds(weight_bytes(touched), rows * (products + head))
 
     attending = prefill_keys * spec.query_heads * prefill_pair
-    prefill = seconds(weight_bytes(experts), rows * (prompt * products + head) + attending)
-    decode = (output - 1) * seconds(weight_bytes(touched), rows * (products + head))
+    prefill = seconds(
+        weight_bytes(experts), prompts.sum() * products + len(prompts) * head + attending
+    )
+    decode = sum(decode_step(sum(outputs > given)) for given in range(1, max(outputs)))
     attention = seconds(decode_keys * 2 * cached, decode_keys * spec.query_heads * decode_pair)
-    return rows * output / (prefill + decode + attention)
+    counted: int = outputs.sum() if decode else prompts.sum()
+    return counted / (prefill + decode + attention)
 
 
 def measure_touched(config: Config, prompt_tokens: int = PROMPT_TOKENS) -> float:
@@ -137,15 +150,15 @@ def main() -> None:
     flags += ["--context-length", "2048", "--chunked-prefill-size", str(PROMPT_TOKENS)]
     flags += ["--max-running-requests", str(ROWS), "--dtype", "bfloat16"]
     config = resolve(flags if arguments.measure else [*flags, "--device", "cpu"])
-    touched = {"single": 0.0, "batch": 0.0}
+    measured = {}
     if mixture := config.model.mixture:
-        even = mixture.experts * (1 - (1 - mixture.chosen / mixture.experts) ** ROWS)
-        batch = measure_touched(config) if arguments.measure else even
-        touched = {"single": mixture.chosen, "batch": batch}
+        touched = even = evenly_touched(config, ROWS)
+        if arguments.measure:
+            touched = measured[ROWS] = measure_touched(config)
         how = f"measured; {even:.1f} if even" if arguments.measure else "if even"
-        print(f"{ROWS} rows touch {batch:.1f} of a layer's {mixture.experts} experts ({how})")
-    for workload in WORKLOADS:
-        print(f"{workload}: {limit(config, workload, touched[workload]):,.0f} tokens/s")
+        print(f"{ROWS} rows touch {touched:.1f} of a layer's {mixture.experts} experts ({how})")
+    for name, workload in STANDARD.items():
+        print(f"{name}: {limit(config, workload, measured):,.0f} tokens/s")
 
 
 if __name__ == "__main__":

@@ -174,7 +174,8 @@ def test_random_weights_spread_a_batch_over_the_experts(tmp_path, monkeypatch, n
 
 def test_the_limits_of_a_dense_model(tmp_path):
     config = write_shape(tmp_path, "qwen3-8b")
-    assert [round(limits.limit(config, each, 0)) for each in ("single", "batch")] == [208, 5019]
+    found = [round(limits.limit(config, each, {})) for each in limits.STANDARD.values()]
+    assert found == [208, 5019, 48_933, 10_569]
 
 
 def test_the_estimate_of_a_step_counts_the_experts_that_it_may_touch(tmp_path):

@@ -1,0 +1,119 @@
+"""Where the time of a prompt and of a decode step goes, by kernel, in one process.
+
+    python -m benchmarks.steps --model-path FOLDER --load-format dummy [--streams 1 64]
+
+Other flags are those of `bulkhead serve`. Two steps are in flight, and a step's time is the wall's,
+with no profiler on. A CPU's profile has only PyTorch's operators, and none of the C kernels.
+"""
+
+import argparse
+import itertools
+import random
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch.profiler import ProfilerActivity
+
+from bulkhead.cli.serve import resolve
+from bulkhead.gpu.results import Drawn
+from bulkhead.gpu.startup import Startup
+from bulkhead.messages.base import pack
+from bulkhead.messages.config import DeviceConfig
+from bulkhead.messages.requests import Sampling
+from bulkhead.messages.steps import RESERVED_PAGE, Admission, Step
+
+UNTIMED_STEPS, PROFILED_STEPS, PROFILED_KERNELS = 8, 8, 24
+
+
+class Streams:
+    def __init__(self, config: DeviceConfig) -> None:
+        self._config, self._prepared = config, Startup(config).load()
+        self._prepared.pool.protect(writable=True)
+        self._in_flight: deque[Drawn] = deque()
+        self._rows = range(0)
+
+    def begin(self, streams: int, prompt_tokens: int, steps: int) -> None:
+        """Reads the prompts, and gives each row the pages for so many whole blocks."""
+        limits, pages = self._config.limits, itertools.count(RESERVED_PAGE + 1)
+        needed = limits.pages_for(prompt_tokens + (UNTIMED_STEPS + steps) * limits.block)
+        self._rows = range(streams)
+        for row in self._rows:
+            prompt = random.Random(row).choices(
+                range(self._config.model.vocab_size), k=prompt_tokens
+            )
+            own = pack(itertools.islice(pages, needed))
+            admissions = [Admission(row, pack(prompt), prompt_tokens, 0, own, Sampling(steps))]
+            for done in range(0, prompt_tokens, limits.prefill_tokens):
+                count = min(limits.prefill_tokens, prompt_tokens - done)
+                self._launch(Step(0, [] if done else admissions, b"", pack([row]), pack([count])))
+
+    def milliseconds(self, count: int, steps: int) -> float:
+        """Of a step in which each row computes `count` tokens."""
+        rows, drafted = self._rows, len(self._rows) * (count > 1)
+        step = Step(0, [], b"", pack(rows), pack([count] * len(rows)), drafted=drafted)
+        for number in range(UNTIMED_STEPS + steps):
+            if number == UNTIMED_STEPS:
+                started = time.perf_counter()
+            self._launch(step)
+        elapsed = time.perf_counter() - started
+        self._finish()
+        return 1000 * elapsed / steps
+
+    def profile_steps(self, count: int) -> None:
+        with self.profiled(UNTIMED_STEPS + PROFILED_STEPS, "a step"):
+            self.milliseconds(count, PROFILED_STEPS)
+
+    @contextmanager
+    def profiled(self, repeats: int, unit: str) -> Iterator[None]:
+        """Prints the kernels that the block launches, the dearest first."""
+        on_gpu = self._config.executor.device == "cuda"
+        self._finish()
+        activity = ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU
+        with torch.profiler.profile(activities=[activity]) as profile:
+            yield
+            self._finish()
+        kernels = [
+            (each.device_time_total if on_gpu else each.self_cpu_time_total, each.count, each.key)
+            for each in profile.key_averages()
+        ]
+        print(f"{sum(spent for spent, _, _ in kernels) / repeats:9.1f} µs {unit} in kernels")
+        for spent, launches, name in sorted(kernels, reverse=True)[:PROFILED_KERNELS]:
+            print(f"{spent / repeats:9.1f} {launches / repeats:5.0f}x {name[:90]}")
+
+    def _finish(self) -> None:
+        while self._in_flight:
+            self._in_flight.popleft().wait(0)
+
+    def _launch(self, step: Step) -> None:
+        runner = self._prepared.runner
+        self._in_flight.append(runner.sample(runner.forward(runner.check(step))))
+        if len(self._in_flight) == 2:
+            self._in_flight.popleft().wait(0)
+
+
+def make_parser(description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, allow_abbrev=False)
+    parser.add_argument("--streams", type=int, nargs="+", default=[1])
+    parser.add_argument("--input-len", type=int, nargs="+", default=[512])
+    parser.add_argument("--steps", type=int, default=64)
+    return parser
+
+
+def main() -> None:
+    arguments, flags = make_parser(__doc__).parse_known_args()
+    streams = Streams(resolve(flags).device)
+    for size, prompt_tokens in itertools.product(arguments.streams, arguments.input_len):
+        streams.begin(size, prompt_tokens, arguments.steps)
+        step_ms = streams.milliseconds(1, arguments.steps)
+        print(f"{size} x {prompt_tokens} tokens: a step takes {step_ms:.3f} ms")
+        with streams.profiled(size, "a prompt"):
+            streams.begin(size, prompt_tokens, PROFILED_STEPS)
+        streams.profile_steps(1)
+
+
+if __name__ == "__main__":
+    with torch.inference_mode():
+        main()
