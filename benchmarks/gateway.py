@@ -1,7 +1,7 @@
 """How much one gateway can carry.
 
-    python benchmarks/gateway.py events [--streams 256]
-    python benchmarks/gateway.py streams [--streams 2000]
+    python -m benchmarks.gateway events [--streams 256]
+    python -m benchmarks.gateway streams [--streams 2000]
 
 `events` runs the gateway's real process alone. This script plays its peers and its clients, and
 the events that arrive are divided by the gateway's CPU time, the kernel's share included.
@@ -23,8 +23,8 @@ from pathlib import Path
 import attrs
 import msgspec
 import trio
-from soak import TINY_MODEL, serving
 
+from benchmarks.soak import TINY_MODEL, serving
 from bulkhead.actors.mailbox import Port
 from bulkhead.actors.supervisor.effects import Spawn
 from bulkhead.actors.supervisor.processes import Processes, listen
