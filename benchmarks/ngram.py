@@ -3,15 +3,15 @@
     python benchmarks/ngram.py [--blocks 4 8 16] [--dtype float32] [--model-path MODEL]
 
 Each figure is the best of a few greedy requests to a whole server, one at a time, with the prompt
-already cached. CPU time is that of all the server's processes. In 16 bits a near tie may go the
-other way in a block, so the tokens are sure to be the same only in float32.
+already cached. The servers take turns, since a machine's speed drifts. In 16 bits a near tie may go
+the other way in a block, so the tokens are sure to be the same only in float32.
 """
 
 import argparse
-import os
 import time
+from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
+from operator import attrgetter
 
 import attrs
 from transformers import AutoTokenizer
@@ -55,42 +55,29 @@ QUESTIONS = {
 @attrs.frozen
 class Timing:
     wall_s: float
-    cpu_s: float
     tokens: list[int]
 
 
-def children_cpu_s() -> float:
-    ticks = 0
-    for listing in Path("/proc/self/task").glob("*/children"):
-        for pid in listing.read_text().split():
-            fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-            ticks += int(fields[11]) + int(fields[12])
-    return ticks / os.sysconf("SC_CLK_TCK")
-
-
 def time_once(engine: Engine, prompt: str) -> Timing:
-    started, cpu_s = time.perf_counter(), children_cpu_s()
+    started = time.perf_counter()
     reply = engine.generate(prompt, {"temperature": 0, "max_new_tokens": TOKENS})
-    return Timing(time.perf_counter() - started, children_cpu_s() - cpu_s, reply["output_ids"])
+    return Timing(time.perf_counter() - started, reply["output_ids"])
 
 
-def measure(
-    model: str, prompts: dict[str, str], repeats: int, **flags: object
-) -> dict[str, Timing]:
-    best = {}
-    with Engine(model, standby=0, log_level="warning", **flags) as engine:
-        for name, prompt in prompts.items():
-            engine.generate(prompt, {"max_new_tokens": 1})
-            timings = [time_once(engine, prompt) for _ in range(repeats)]
-            best[name] = min(timings, key=lambda each: each.wall_s)
-    return best
+def measure(engines: dict[str, Engine], prompt: str, repeats: int) -> dict[str, Timing]:
+    for engine in engines.values():
+        engine.generate(prompt, {"max_new_tokens": 1})
+    turns = [
+        {kind: time_once(each, prompt) for kind, each in engines.items()} for _ in range(repeats)
+    ]
+    return {kind: min((turn[kind] for turn in turns), key=attrgetter("wall_s")) for kind in engines}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--model-path", default=MODEL)
     parser.add_argument("--blocks", type=int, nargs="+", default=[4, 8, 16])
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--dtype", default="auto")
     flags = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(flags.model_path)
@@ -102,18 +89,20 @@ def main() -> None:
         )
         for name, question in QUESTIONS.items()
     }
-    timed = partial(measure, flags.model_path, prompts, flags.repeats, dtype=flags.dtype)
-    results = {"plain": timed()}
-    for block in flags.blocks:
-        drafting = {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": block}
-        results[f"block {block}"] = timed(**drafting)
-    table = [["prompt", "decoding", "tokens/s", "speed-up", "in CPU time", "same tokens"]]
-    for name, plain in results["plain"].items():
-        for kind, timings in results.items():
-            each = timings[name]
-            rate = f"{len(each.tokens) / each.wall_s:.1f}"
-            gains = f"{plain.wall_s / each.wall_s:.2f}", f"{plain.cpu_s / each.cpu_s:.2f}"
-            table.append([name, kind, rate, *gains, "yes" if each.tokens == plain.tokens else "no"])
+    start = partial(Engine, flags.model_path, standby=0, log_level="warning", dtype=flags.dtype)
+    table = [["prompt", "decoding", "tokens/s", "speed-up", "same tokens"]]
+    with ExitStack() as running:
+        engines = {"plain": running.enter_context(start())}
+        for block in flags.blocks:
+            drafting = start(speculative_algorithm="NGRAM", speculative_num_draft_tokens=block)
+            engines[f"block {block}"] = running.enter_context(drafting)
+        for name, prompt in prompts.items():
+            timings = measure(engines, prompt, flags.repeats)
+            plain = timings["plain"]
+            for kind, each in timings.items():
+                rate, gain = len(each.tokens) / each.wall_s, plain.wall_s / each.wall_s
+                same = "yes" if each.tokens == plain.tokens else "no"
+                table.append([name, kind, f"{rate:.1f}", f"{gain:.2f}", same])
     print(columns(table))
 
 
