@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bulkhead.kernels.fused.experts import experts
-from bulkhead.kernels.fused.quantized import fp8_linear
+from bulkhead.kernels.fused.projections import project
 from bulkhead.kernels.fused.routing import route
 from bulkhead.kernels.matrices import BLOCK, FP8, Matrix
 from bulkhead.kernels.mixture import Activation, Routing
@@ -112,12 +112,12 @@ def time_mixture(name: str, shape: Shape) -> None:
 
 
 def time_dense(kind: str) -> None:
-    stacks = [make_stack(kind, 8, *shape) for shape in DENSE]
+    stacks = [make_stack("bf16" if kind == "cublas" else kind, 8, *shape) for shape in DENSE]
 
     def run(inputs: list[Tensor], layer: int) -> None:
         for hidden, stack in zip(inputs, stacks, strict=True):
             matrix = stack[layer]
-            F.linear(hidden, matrix.values) if kind == "bf16" else fp8_linear(hidden, matrix)
+            F.linear(hidden, matrix.values) if kind == "cublas" else project(hidden, matrix)
 
     for tokens in sorted({*TOKENS, 32, 128, 512, 1024}):
         inputs = [normal(tokens, width) for _, width in DENSE]
@@ -130,5 +130,5 @@ def time_dense(kind: str) -> None:
 if __name__ == "__main__":
     for name, shape in MIXTURES.items():
         time_mixture(name, shape)
-    for kind in ("bf16", "fp8-rows", "fp8-blocks"):
+    for kind in ("cublas", "bf16", "fp8-rows", "fp8-blocks"):
         time_dense(kind)

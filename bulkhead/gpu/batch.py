@@ -18,10 +18,23 @@ class Batch:
     attend: Attend
     features: dict[int, Tensor | None] = attrs.field(factory=dict)
     """The model fills in the residual stream after each of these layers, [tokens, width]."""
+    wanted: Tensor | None = None
+    """The tokens whose final states are read, if not all are."""
+
+    def narrowed(self) -> "Batch":
+        """For the last layer, where a token that is not wanted has only its KV to leave."""
+
+        def attend(queries: Tensor, kv: LayerKV, **weights: Tensor | None) -> Tensor:
+            return self.pick(self.attend(queries, kv, **weights))
+
+        return attrs.evolve(self, attend=attend)
+
+    def pick(self, states: Tensor) -> Tensor:
+        return states if self.wanted is None else states.index_select(0, self.wanted)
 
 
 class Model(nn.Module):
-    """Called on a `Batch`, it returns the final hidden states, [tokens, width].
+    """Called on a `Batch`, it returns the final states of the wanted tokens, [tokens, width].
 
     A stage before the last has passed them on to the next, and has no head.
     """

@@ -97,10 +97,8 @@ class Linear(Projection):
         super().__init__(inputs, outputs, bias=bias)
         self.kernels = rank.kernels
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        if self.scales is None:
-            return self.kernels.linear(hidden, self.weight, self.bias)
-        return self.kernels.fp8_linear(hidden, self.matrix)
+    def forward(self, hidden: Tensor, *, gated: bool = False) -> Tensor:
+        return self.kernels.project(hidden, self.matrix, gated)
 
 
 def mxfp4_row(inputs: int, byte: int, scale: int) -> tuple[Tensor, Tensor]:

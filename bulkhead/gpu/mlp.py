@@ -15,13 +15,13 @@ SILU = Activation()
 class MLP(nn.Module):
     def __init__(self, spec: ModelSpec, rank: Rank, width: int) -> None:
         super().__init__()
-        self.kernels, inner = rank.kernels, rank.inner(spec, width)
+        inner = rank.inner(spec, width)
         parts = {"gate_proj": inner, "up_proj": inner}
         self.gate_up_proj = Linear(spec.width, parts, rank, bias=spec.mlp_bias)
         self.down_proj = Linear(inner, spec.width, rank, bias=spec.mlp_bias)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        update: Tensor = self.down_proj(self.kernels.silu_mul(self.gate_up_proj(hidden)))
+        update: Tensor = self.down_proj(self.gate_up_proj(hidden, gated=True))
         return update
 
 

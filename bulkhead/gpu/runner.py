@@ -75,6 +75,7 @@ class Runner:
         self.pools = pools
         self.draws = config.shard.last
         self._config, self._kernels, self._device = config, kernels, pools[0].words.device
+        self._last_layer = config.model.layers - 1
         window = window_tokens(config.model)
         self._rows = Rows(config.limits, config.model.vocab_size, self._device, window)
         self.backend = make_backend(config, self._rows)
@@ -95,15 +96,15 @@ class Runner:
     def forward(self, batch: HostBatch, before_layer: LayerHook | None = None) -> Forward:
         stopwatch = Stopwatch(self._device) if self._drafter else None
         scorer = self._sampler.scorer
-        eager = before_layer or scorer.prompt_spans(batch)
-        if not eager and (shape := self._graphs.shape_for(batch)):
+        scored = bool(scorer.prompt_spans(batch))
+        if not (before_layer or scored) and (shape := self._graphs.shape_for(batch)):
             lines = self._plan(self._rows.padded(batch, *shape)).outline.lines
             recording = self._graphs.recordings[shape]
             drafts = self._start_drafts(batch, recording.draft)
             return Forward(batch, lines, recording.forward(), drafts, [], recording.draw, stopwatch)
         plan = self._plan(batch)
         drafts = self._start_drafts(batch, plan.draft)
-        hidden = self._run_model(plan, before_layer)
+        hidden = self._run_model(plan, before_layer, all_states=scored)
         scores = scorer.score_prompts(batch, hidden, self.model.head) if self.draws else []
         logits = self._head(hidden, plan.outline)
         return Forward(batch, plan.outline.lines, logits, drafts, scores, None, stopwatch)
@@ -211,7 +212,10 @@ class Runner:
         tables.tokens[lines.rows[: len(ids)], positions] = tokens
         return tokens
 
-    def _run_model(self, plan: _Plan, before_layer: LayerHook | None = None) -> Tensor:
+    def _run_model(
+        self, plan: _Plan, before_layer: LayerHook | None = None, *, all_states: bool = False
+    ) -> Tensor:
+        """The final states of the tokens that have lines of logits, or else of all."""
         kernels, pools, sequences = self._kernels, self.pools, plan.outline.sequences
         ids, positions, main_slots = kernels.locate(self._rows.tables, sequences)
         written = [(pools[0], main_slots)]
@@ -225,7 +229,10 @@ class Runner:
             return LayerKV(layer, pool.layers[layer], slots)
 
         taps = self._drafter.taps if self._drafter else ()
-        batch = Batch(ids, positions, kv, plan.attend, dict.fromkeys(taps))
+        wanted: Tensor | None = plan.outline.line_tokens
+        if all_states or len(plan.outline.line_tokens) == len(ids) or self._last_layer in taps:
+            wanted = None
+        batch = Batch(ids, positions, kv, plan.attend, dict.fromkeys(taps), wanted)
         hidden: Tensor = self.model(batch)
         if self._drafter:
             self._drafter.observe(batch)

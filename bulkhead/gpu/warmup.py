@@ -10,6 +10,7 @@ from bulkhead.gpu.attention import warm_up_counts
 from bulkhead.gpu.rows import HostBatch
 from bulkhead.gpu.runner import Runner
 from bulkhead.gpu.sampler.edits import Masks
+from bulkhead.kernels.matrices import Format
 from bulkhead.messages.base import pack
 from bulkhead.messages.config import DeviceConfig, Limits
 from bulkhead.messages.model import ModelSpec
@@ -154,12 +155,12 @@ def _beside(limits: Limits, drafted: int, block: int) -> list[int]:
 
 
 def _matrix_classes(config: DeviceConfig) -> set[int]:
-    """Steps with these many tokens load every kernel of FP8 matrices and of experts."""
-    from bulkhead.kernels.fused import experts, quantized
+    """Steps with these many tokens load every kernel that multiplies by weights."""
+    from bulkhead.kernels.fused import experts, projections
 
-    model, totals = config.model, set()
+    model, totals = config.model, projections.size_classes(Format.PLAIN)
     if config.executor.fp8_weights or (model.quantization and model.quantization.format != "mxfp4"):
-        totals.update(quantized.size_classes())
+        totals.update(projections.size_classes(Format.FP8))
     if model.mixture:
         totals.update(experts.size_classes(model.mixture.experts, model.mixture.chosen))
     return totals

@@ -1,5 +1,8 @@
 """One implementation of every kernel, chosen once."""
 
+from torch import Tensor
+
+from bulkhead.kernels.matrices import Matrix
 from bulkhead.kernels.reference import (
     checksum,
     experts,
@@ -13,7 +16,7 @@ from bulkhead.kernels.reference import (
 
 
 class Kernels:
-    """The references. `FusedKernels` overrides all but `linear`, which is cuBLAS."""
+    """The references. `FusedKernels` overrides them all."""
 
     locate = staticmethod(rows.locate)
     append = staticmethod(rows.append)
@@ -22,9 +25,19 @@ class Kernels:
     silu_mul = staticmethod(layers.silu_mul)
     rotate_and_store = staticmethod(layers.rotate_and_store)
     store_latents = staticmethod(layers.store_latents)
-    fp8_linear = staticmethod(quantized.fp8_linear)
     route = staticmethod(routing.route)
     experts = staticmethod(experts.experts)
     draw = staticmethod(sampling.draw)
     continuations = staticmethod(ngrams.continuations)
     checksum = staticmethod(checksum.checksum)
+
+    def project(self, hidden: Tensor, matrix: Matrix, gated: bool = False) -> Tensor:
+        """As `linear`, for a plain or FP8 matrix; if `gated`, followed by `silu_mul`.
+
+        The tokens of `hidden` may lie any distance apart, as in some columns of a wider tensor.
+        """
+        if matrix.scales is None:
+            out = self.linear(hidden, matrix.values, matrix.bias)
+        else:
+            out = quantized.product(hidden, matrix)
+        return self.silu_mul(out) if gated else out

@@ -48,6 +48,7 @@ def test_the_gpu_kernels_serve_a_model_under_the_interpreter(monkeypatch, tmp_pa
     sizes = {"num_hidden_layers": 2, "mlp_only_layers": [0, 1], "num_attention_heads": 2}
     write_family("qwen3-moe", tmp_path, vocab_size=5000, **sizes)
     monkeypatch.setattr(warmup, "CPU_PREFILL_TOKENS", 1)
+    monkeypatch.setattr("bulkhead.kernels.fused.vector.ROWS", 512)
     config = configure(tmp_path, f"{CROWDED} --dtype float32")
     config = replace(config, executor=replace(config.executor, attention_backend="triton"))
     prompts = random_prompts([20, 30], shared=16)

@@ -57,7 +57,13 @@ def test_a_fault_that_needs_the_whole_batch_is_placed_in_its_kernel(monkeypatch)
         return silu_mul(gate_up)
 
     monkeypatch.setattr(Kernels, "silu_mul", staticmethod(fragile))
-    expected = 7, "layers.0.mlp", "silu_mul", FaultKind.EXCEPTION, "IndexError: out of range"
+    expected = (
+        7,
+        "layers.0.mlp.gate_up_proj",
+        "silu_mul",
+        FaultKind.EXCEPTION,
+        "IndexError: out of range",
+    )
     assert outcome(stored()) == ReplayPoint(*expected)
 
 
@@ -91,18 +97,18 @@ def test_an_illegal_access_is_placed_even_if_it_ends_the_process(
 
 
 @pytest.mark.parametrize(
-    ("flags", "layer", "inner", "said"),
+    ("flags", "layer", "tokens", "inner", "said"),
     [
-        ([], 1, 48, "Rank 3 of 4 runs alone"),
-        (["--rank", "0"], 0, 48, "Rank 0"),
-        (["--whole"], 0, 96, ""),
+        ([], 1, 2, 48, "Rank 3 of 4 runs alone"),  # the last MLP gets one token a request
+        (["--rank", "0"], 0, 1 + 5, 48, "Rank 0"),
+        (["--whole"], 0, 1 + 5, 96, ""),
     ],
 )
 def test_of_a_group_one_rank_runs_or_the_whole_model(
-    tmp_path, monkeypatch, capsys, flags, layer, inner, said
+    tmp_path, monkeypatch, capsys, flags, layer, tokens, inner, said
 ):
     def fragile(gate_up):
-        if len(gate_up) == 1 + 5:
+        if len(gate_up) == tokens:
             raise IndexError(gate_up.shape[1] // 2)
         return silu_mul(gate_up)
 
@@ -120,7 +126,8 @@ def test_of_a_group_one_rank_runs_or_the_whole_model(
     assert main(["replay", str(path), "--json", *flags]) == 0
     printed = capsys.readouterr()
     point = json.loads(printed.out)
-    assert (point["layer"], point["error"]) == (f"layers.{layer}.mlp", f"IndexError: {inner}")
+    assert point["layer"] == f"layers.{layer}.mlp.gate_up_proj"
+    assert point["error"] == f"IndexError: {inner}"
     assert said in printed.err and "Nothing is drafted" in printed.err
 
 

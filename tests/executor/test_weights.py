@@ -188,12 +188,14 @@ def test_the_estimate_of_a_step_counts_the_experts_that_it_may_touch(tmp_path):
 
 @pytest.mark.parametrize("flags", ["", "--context-length 100 --max-running-requests 9"])
 def test_the_warm_up_reaches_every_class_of_step(tmp_path, flags):
-    from bulkhead.kernels.fused import experts, quantized
+    from bulkhead.kernels.fused import experts, projections
 
     config = configure(write_family("deepseek-v3", tmp_path, vocab_size=8), flags)
     config = replace(config, executor=replace(config.executor, device="cuda"))
     batches, most = warmup._warm_up_batches(config), sum(warmup.largest_batch(config.limits))
-    classes = {*experts.size_classes(16, 3), *quantized.size_classes()}
+    classes = set(experts.size_classes(16, 3)).union(
+        *map(projections.size_classes, projections.TILINGS)
+    )
     assert {total for total in classes if total <= most} <= set(map(sum, batches))
     assert all(0 < count <= config.limits.context_tokens for each in batches for count in each)
     assert max(map(len, batches)) <= config.limits.rows

@@ -40,11 +40,17 @@ class Layer(nn.Module):
         self.add_module(mlp_name, mlp)
         self._blocks, self._add_up = tuple(self.children()), rank.group.add_up
 
-    def forward(self, update: Tensor, residual: Tensor, places: object, batch: Batch) -> Tensor:
+    def forward(
+        self, update: Tensor, residual: Tensor, places: object, batch: Batch, *, last: bool = False
+    ) -> tuple[Tensor, Tensor]:
         """Each block's output is added to `residual` by the norm that follows it."""
         first_norm, attention, second_norm, mlp = self._blocks
-        update = self._add_up(attention(first_norm(update, residual), places, batch))
-        return self._add_up(mlp(second_norm(update, residual)))
+        hidden = first_norm(update, residual)
+        if last:
+            batch, residual = batch.narrowed(), batch.pick(residual)
+        update = self._add_up(attention(hidden, places, batch))
+        del hidden  # the MLP needs its memory
+        return self._add_up(mlp(second_norm(update, residual))), residual
 
 
 class Decoder(Model):
@@ -73,7 +79,8 @@ class Decoder(Model):
         update = self._enter(batch.token_ids)  # [tokens, width]
         residual = torch.zeros_like(update)
         for index, layer in zip(shard.layers, self.layers.values(), strict=True):
-            update = layer(update, residual, places, batch)
+            last = index == self.spec.layers - 1
+            update, residual = layer(update, residual, places, batch, last=last)
             if index in batch.features:
                 batch.features[index] = update + residual
         if shard.last:

@@ -44,7 +44,7 @@ class DraftModel(nn.Module):
     def forward(self, embedded: Tensor, batch: Batch) -> Tensor:  # [tokens, width]
         update, residual, angles = embedded, torch.zeros_like(embedded), self.rope(batch.positions)
         for layer in self.layers:
-            update = layer(update, residual, angles, batch)
+            update, residual = layer(update, residual, angles, batch)
         hidden: Tensor = self.norm(update, residual)
         return hidden
 

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from bulkhead.kernels.fused.overlap import await_inputs, overlapping
 from bulkhead.kernels.fused.softmax import accumulate, block_for, load_lines
 from bulkhead.kernels.fused.tilings import Tiling
 from bulkhead.kernels.tables import RowTables, Sequences
@@ -53,6 +54,7 @@ def _attend(
     ROTARY_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr, LINES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
+    await_inputs()
     tile, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     split, splits = tl.program_id(1), tl.num_programs(1)
     line = tl.arange(0, LINES)
@@ -131,6 +133,7 @@ def _merge(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, COLUMNS: tl.constexpr,
     LINES: tl.constexpr, MAX_SPLITS: tl.constexpr,
 ):  # fmt: skip
+    await_inputs()
     tile, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     line = tl.program_id(1)
     _, exists, head = _lines_of_tile(tiles, offsets, tile, kv_head, line, KV_HEADS, GROUP)
@@ -183,11 +186,12 @@ def attend(
         tiles, sequences.rows, sequences.offsets, tables.pages, tables.lengths, scale / math.log(2),
         tables.pages.stride(0), tables.page_size, window, chunk, causal,
         rotary, block_for(rotary), rotary_stride, kv_heads, group, dim, block_for(dim),
-        tiling.lines, tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages,
+        tiling.lines, tiling.keys,
+        num_warps=tiling.warps, num_stages=tiling.stages, launch_pdl=overlapping(),
     )  # fmt: skip
     if splits > 1:
         columns = min(128, block_for(dim))
         _merge[programs, min(tiling.lines, sequences.longest * group), triton.cdiv(dim, columns)](
             out, parts, part_weights, tiles, sequences.offsets, splits,
-            kv_heads, group, dim, columns, tiling.lines, MAX_SPLITS,
+            kv_heads, group, dim, columns, tiling.lines, MAX_SPLITS, launch_pdl=overlapping(),
         )  # fmt: skip

@@ -4,7 +4,7 @@ from bulkhead.kernels.fused import (
     experts,
     layers,
     ngrams,
-    quantized,
+    projections,
     routing,
     rows,
     sampling,
@@ -14,11 +14,12 @@ from bulkhead.kernels.fused import (
 class FusedKernels(Kernels):
     locate = staticmethod(rows.locate)
     append = staticmethod(rows.append)
+    linear = staticmethod(projections.linear)
+    project = staticmethod(projections.project)
     add_rms_norm = staticmethod(layers.add_rms_norm)
     silu_mul = staticmethod(layers.silu_mul)
     rotate_and_store = staticmethod(layers.rotate_and_store)
     store_latents = staticmethod(layers.store_latents)
-    fp8_linear = staticmethod(quantized.fp8_linear)
     route = staticmethod(routing.route)
     experts = staticmethod(experts.experts)
     draw = staticmethod(sampling.draw)

@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from bulkhead.kernels.fused.gating import activate, rows_of
+from bulkhead.kernels.fused.overlap import await_inputs, overlapping
 from bulkhead.kernels.fused.products import Tiling, add_up, fit, launch_options, operands, product
 from bulkhead.kernels.fused.routing import FEW_TOKENS
 from bulkhead.kernels.matrices import Format, Matrix
@@ -53,6 +55,7 @@ def _deal(
     """A program fills one expert's tiles. The last also marks those that nobody needs."""
     expert, lane, bins = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, BINS)
     counts = tl.zeros((BINS,), tl.int32)
+    await_inputs()
     for start in range(0, pairs, BLOCK):
         valid = start + lane < pairs
         counts += tl.histogram(tl.load(ids + start + lane, valid, 0), BINS, valid)
@@ -84,21 +87,10 @@ def deal(ids: Tensor, experts: int, size: int) -> Tiles:
     warps = 4 if size <= 32 else 16
     _deal[(experts,)](
         tile_experts, tile_pairs, ids, pairs, count,
-        size, max(32, triton.next_power_of_2(experts)), warps * 128, num_warps=warps,
+        size, max(32, triton.next_power_of_2(experts)), warps * 128,
+        num_warps=warps, launch_pdl=overlapping(),
     )  # fmt: skip
     return Tiles(tile_experts, tile_pairs)
-
-
-@triton.jit
-def _activate(both, SLOPE: tl.constexpr, LIMIT: tl.constexpr, OFFSET: tl.constexpr):
-    """Eight rows of the gate alternate with eight up rows: a thread holds rows r and r + 8."""
-    rows: tl.constexpr = both.shape[0]
-    tokens: tl.constexpr = both.shape[1]
-    gate, up = both.reshape(rows // 16, 2, 8, tokens).permute(0, 2, 3, 1).split()
-    if LIMIT is not None:  # written so that a NaN stays one
-        gate = tl.where(gate > LIMIT, LIMIT, gate)
-        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
-    return ((up + OFFSET) * gate * tl.sigmoid(SLOPE * gate)).reshape(rows // 2, tokens)
 
 
 @triton.jit
@@ -112,6 +104,7 @@ def _project(
     tile, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     if TOKENS >= 128:  # an expert has several tiles, which should meet its weights in the L2 cache
         tile, block = tl.swizzle2d(tile, block, tl.num_programs(0) // blocks, blocks, 8)
+    await_inputs()
     expert = tl.load(tile_experts + tile).to(tl.int64)
     if tile_pairs is None:
         pair = tl.where(tl.arange(0, TOKENS) == 0, tile, -1).to(tl.int64)
@@ -122,12 +115,8 @@ def _project(
 
     width: tl.constexpr = LAYOUT.outputs // 2 if GATED else LAYOUT.outputs
     step: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
-    line, live = tl.arange(0, OUTPUTS), pair >= 0
-    if GATED:
-        rows = tl.minimum(block * step + line // 16 * 8 + line % 8, width - 1)
-        rows += line // 8 % 2 * width
-    else:
-        rows = tl.minimum(block * step + line, width - 1)
+    rows = rows_of(block, tl.arange(0, OUTPUTS), OUTPUTS, LAYOUT.outputs, GATED, 8)
+    live = pair >= 0
     turns: tl.constexpr = (LAYOUT.inputs + DEPTH - 1) // DEPTH
     total = product(
         source + pair // PAIRS_PER_INPUT * LAYOUT.inputs, live, values, scales, expert, rows, 0,
@@ -139,7 +128,7 @@ def _project(
     if bias is not None:
         total += tl.load(bias + expert * LAYOUT.outputs + rows).to(tl.float32)[:, None]
     if GATED:
-        total = _activate(total, SLOPE, LIMIT, OFFSET)
+        total = activate(total, 8, SLOPE, LIMIT, OFFSET)
     elif weights is not None:
         total *= tl.load(weights + pair, live, 0.0)[None, :]
     column = block * step + tl.arange(0, step)[:, None]

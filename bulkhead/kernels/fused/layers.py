@@ -2,6 +2,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from bulkhead.kernels.fused.overlap import await_inputs, overlapping
+
 HEADS_AT_ONCE = 8
 
 
@@ -14,6 +16,7 @@ def _add_rms_norm(
     valid = column < WIDTH
     at = token * WIDTH + column
     scale = tl.load(weight + column, valid).to(tl.float32)
+    await_inputs()
     total = tl.load(update + token * UPDATE_STRIDE + column, valid, 0.0)
     if residual is not None:
         total += tl.load(residual + at, valid, 0.0)
@@ -28,7 +31,7 @@ def add_rms_norm(update: Tensor, residual: Tensor | None, weight: Tensor, eps: f
     block = triton.next_power_of_2(width)
     _add_rms_norm[(tokens,)](
         out, update, residual, weight, eps, update.stride(0), width, block,
-        num_warps=min(16, max(1, block // 512)),
+        num_warps=min(16, max(1, block // 512)), launch_pdl=overlapping(),
     )  # fmt: skip
     return out
 
@@ -40,6 +43,7 @@ def _silu_mul(out, gate_up, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     token = (tl.program_id(0) // blocks).to(tl.int64)
     column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     valid = column < WIDTH
+    await_inputs()
     gate = tl.load(gate_up + token * 2 * WIDTH + column, valid).to(tl.float32)
     up = tl.load(gate_up + (token * 2 + 1) * WIDTH + column, valid).to(tl.float32)
     tl.store(out + token * WIDTH + column, gate * tl.sigmoid(gate) * up, valid)
@@ -48,7 +52,8 @@ def _silu_mul(out, gate_up, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 def silu_mul(gate_up: Tensor) -> Tensor:
     tokens, width, block = len(gate_up), gate_up.shape[1] // 2, 1024
     out = gate_up.new_empty(tokens, width)
-    _silu_mul[(tokens * triton.cdiv(width, block),)](out, gate_up, width, block)
+    grid = (tokens * triton.cdiv(width, block),)
+    _silu_mul[grid](out, gate_up, width, block, launch_pdl=overlapping())
     return out
 
 
@@ -105,6 +110,7 @@ def _rotate_and_store(
     qkv += token * QKV_STRIDE
     if angles is not None:
         angles += token * DIM
+    await_inputs()
     if block < query_blocks:
         factor = 1.0 if query_scales is None else tl.load(query_scales + token)
         _rotate_heads(
@@ -144,7 +150,7 @@ def rotate_and_store(
     _rotate_and_store[(tokens * blocks,)](
         queries, qkv, angles, slots, keys, values, *(norms or (None, None)), query_scales, eps,
         qkv.stride(0), query_heads, kv_heads, dim, HEADS_AT_ONCE, triton.next_power_of_2(dim // 2),
-        adjacent, norm_after, num_warps=2,
+        adjacent, norm_after, num_warps=2, launch_pdl=overlapping(),
     )  # fmt: skip
     return queries
 
@@ -161,6 +167,7 @@ def _store_latents(
     token = (tl.program_id(0) // (query_blocks + 1)).to(tl.int64)
     block = tl.program_id(0) % (query_blocks + 1)
     angles += token * ROTARY
+    await_inputs()
     if block < query_blocks:
         source, target = queries + token * QUERY_STRIDE, out + token * HEADS * (PLAIN + ROTARY)
         head = block * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
@@ -200,6 +207,7 @@ def store_latents(
     _store_latents[(tokens * (triton.cdiv(heads, HEADS_AT_ONCE) + 1),)](
         out, queries, compressed, angles, slots, latents, norm, eps,
         queries.stride(0), compressed.stride(0), heads, dim - rotary, rotary, rank, HEADS_AT_ONCE,
-        *map(triton.next_power_of_2, (dim - rotary, rotary // 2, rank)), num_warps=2,
+        *map(triton.next_power_of_2, (dim - rotary, rotary // 2, rank)),
+        num_warps=2, launch_pdl=overlapping(),
     )  # fmt: skip
     return out

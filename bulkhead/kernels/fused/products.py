@@ -6,7 +6,6 @@ by the difference between the two exponent biases. That needs no FP8 or FP4 hard
 it is done in PTX, two values at a time; other types go through float32.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from bulkhead.kernels.fused.gating import activate, rows_of
+from bulkhead.kernels.fused.hardware import shared_memory
+from bulkhead.kernels.fused.overlap import await_inputs, overlapping
 from bulkhead.kernels.matrices import BLOCK, Format, Matrix
 
 _COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
@@ -56,26 +58,19 @@ def operands(matrix: Matrix, inputs: int) -> tuple[Tensor, Tensor | None, Tensor
     return values, scales, matrix.bias, layout
 
 
-@functools.cache
-def _shared_memory(device: torch.device) -> int:
-    if device.type == "cpu":
-        return 227 * 1024
-    properties: Any = torch.cuda.get_device_properties(device)  # torch's stub omits this one
-    return int(properties.shared_memory_per_block_optin)
-
-
 def fit(tiling: Tiling, matrix: Matrix, hidden: Tensor) -> Tiling:
     """Shrinks a tiling, chosen for bfloat16 on an H100, to suit the type and the device."""
     if hidden.dtype == torch.float32:  # no tensor cores, and large tiles take minutes to compile
         return Tiling(tiling.tokens, 32, BLOCK if matrix.format is Format.MXFP4 else 32, 4, 2)
     weight_bits = {Format.PLAIN: 16, Format.FP8: 9, Format.MXFP4: 5}[matrix.format]
     stage = tiling.depth * (tiling.tokens * 16 + tiling.outputs * weight_bits) // 8
-    return tiling._replace(stages=min(tiling.stages, _shared_memory(hidden.device) // stage))
+    return tiling._replace(stages=min(tiling.stages, shared_memory(hidden.device) // stage))
 
 
 def launch_options(tiling: Tiling) -> dict[str, Any]:
     sizes = {"TOKENS": tiling.tokens, "OUTPUTS": tiling.outputs, "DEPTH": tiling.depth}
-    return {**sizes, "num_warps": tiling.warps, "num_stages": tiling.stages}
+    options = {"num_warps": tiling.warps, "num_stages": tiling.stages, "launch_pdl": overlapping()}
+    return sizes | options
 
 
 @triton.jit
@@ -216,31 +211,43 @@ def product(
 @triton.jit(do_not_specialize=["tokens"])
 def _multiply(
     out, hidden, tokens, stride, values, scales, bias, LAYOUT: tl.constexpr, SPLITS: tl.constexpr,
-    TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
+    GATED: tl.constexpr, TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     turns: tl.constexpr = (LAYOUT.inputs + SPLITS * DEPTH - 1) // (SPLITS * DEPTH)
     token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
-    output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
-    split, live, rows = tl.program_id(2), token < tokens, tl.minimum(output, LAYOUT.outputs - 1)
+    block, split, live = tl.program_id(1), tl.program_id(2), token < tokens
+    rows = rows_of(block, tl.arange(0, OUTPUTS), OUTPUTS, LAYOUT.outputs, GATED, 8)
+    await_inputs()
     total = product(
         hidden + token * stride, live, values, scales, tl.zeros((), tl.int64), rows, split * turns,
         turns, DEPTH, LAYOUT, turns * SPLITS * DEPTH > LAYOUT.inputs,
     )  # fmt: skip
     if bias is not None:
         total += tl.where(split == 0, tl.load(bias + rows).to(tl.float32), 0.0)[:, None]
-    out += (token[None, :] * SPLITS + split) * LAYOUT.outputs + output[:, None]
-    tl.store(out, total, live[None, :] & (output[:, None] < LAYOUT.outputs))
+    if GATED:
+        tl.static_assert(SPLITS == 1)
+        total = activate(total, 8)
+    width: tl.constexpr = LAYOUT.outputs // 2 if GATED else LAYOUT.outputs
+    output = block * total.shape[0] + tl.arange(0, total.shape[0])[:, None]
+    out += (token[None, :] * SPLITS + split) * width + output
+    tl.store(out, total, live[None, :] & (output < width))
 
 
 def multiply(
-    hidden: Tensor, matrix: Matrix, tiling: Tiling, splits: int, dtype: torch.dtype
+    hidden: Tensor,
+    matrix: Matrix,
+    tiling: Tiling,
+    splits: int,
+    dtype: torch.dtype,
+    gated: bool = False,
 ) -> Tensor:
     """[tokens, splits, outputs]: parts whose sum is the product with one plain or FP8 matrix."""
     (tokens, inputs), tiling = hidden.shape, fit(tiling, matrix, hidden)
-    out = hidden.new_empty(tokens, splits, matrix.outputs, dtype=dtype)
+    width = matrix.outputs // 2 if gated else matrix.outputs
+    out = hidden.new_empty(tokens, splits, width, dtype=dtype)
     grid = triton.cdiv(tokens, tiling.tokens), triton.cdiv(matrix.outputs, tiling.outputs), splits
     _multiply[grid](
-        out, hidden, tokens, hidden.stride(0), *operands(matrix, inputs), splits,
+        out, hidden, tokens, hidden.stride(0), *operands(matrix, inputs), splits, gated,
         **launch_options(tiling),
     )  # fmt: skip
     return out
@@ -253,6 +260,7 @@ def _add_up(out, parts, extra, COUNT: tl.constexpr, WIDTH: tl.constexpr, BLOCK: 
     column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     valid = column < WIDTH
     total = tl.zeros((BLOCK,), tl.float32)
+    await_inputs()
     for part in tl.static_range(COUNT):
         total += tl.load(parts + (token * COUNT + part) * WIDTH + column, valid).to(tl.float32)
     if extra is not None:
@@ -265,5 +273,5 @@ def add_up(parts: Tensor, extra: Tensor | None, dtype: torch.dtype) -> Tensor:
     (tokens, count, width), block = parts.shape, 512
     out = parts.new_empty(tokens, width, dtype=dtype)
     grid = (tokens * triton.cdiv(width, block),)
-    _add_up[grid](out, parts, extra, count, width, block, num_warps=2)
+    _add_up[grid](out, parts, extra, count, width, block, num_warps=2, launch_pdl=overlapping())
     return out

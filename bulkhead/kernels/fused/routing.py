@@ -3,6 +3,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from bulkhead.kernels.fused.overlap import await_inputs, overlapping
 from bulkhead.kernels.fused.products import Tiling, multiply
 from bulkhead.kernels.matrices import Matrix
 from bulkhead.kernels.mixture import Routing
@@ -42,6 +43,7 @@ def _choose(
     group, member = tl.arange(0, GROUP_BLOCK)[:, None], tl.arange(0, MEMBER_BLOCK)[None, :]
     expert = group * (EXPERTS // GROUPS) + member
     valid = (group < GROUPS) & (member < EXPERTS // GROUPS)
+    await_inputs()
     logits = tl.zeros(expert.shape, tl.float32)
     for split in tl.static_range(SPLITS):
         logits += tl.load(parts + (token * SPLITS + split) * EXPERTS + expert, valid, -float("inf"))
@@ -92,6 +94,6 @@ def route(
         ids, weights, parts, selection_bias, float(rule.scale), splits, experts, rule.top_k,
         rule.sigmoid, rule.normalize, rule.groups, rule.kept_groups, rule.group_best,
         triton.next_power_of_2(rule.groups), triton.next_power_of_2(experts // rule.groups),
-        num_warps=1,
+        num_warps=1, launch_pdl=overlapping(),
     )  # fmt: skip
     return ids, weights

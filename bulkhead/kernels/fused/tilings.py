@@ -1,12 +1,11 @@
 """How the attention kernels cut their work. Tuned on an H100 by `benchmarks/attention.py`."""
 
-import math
-
 import attrs
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from bulkhead.kernels.fused.hardware import shared_memory
 from bulkhead.messages.model import ModelSpec
 
 
@@ -64,10 +63,7 @@ def _fitted(
     device: torch.device,
 ) -> Tiling:
     """The tuned one, or a small one where that would not fit in registers or shared memory."""
-    shared_bytes = math.inf
-    if device.type == "cuda":
-        properties = torch.cuda.get_device_properties(device)
-        shared_bytes = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    shared_bytes = shared_memory(device)
     needed = dtype.itemsize * (tiling.lines * query_width + tiling.keys * kv_width * buffers)
     if dtype.itemsize == 2 and tiling.lines * kv_width <= LARGEST_TILE and needed <= shared_bytes:
         return tiling

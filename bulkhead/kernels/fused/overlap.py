@@ -1,0 +1,30 @@
+"""Lets a kernel start while those before it finish: Hopper's programmatic dependent launch.
+
+A decode step is hundreds of kernels of a few microseconds, and memory idles between them. One that
+is launched with `launch_pdl=overlapping()` starts early. Each of its programs must call
+`await_inputs` before it writes anything, or reads anything but weights.
+"""
+
+import functools
+
+import triton
+import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
+
+
+@triton.constexpr_function
+def _supported() -> bool:
+    return not triton.knobs.runtime.interpret and cuda_capability_geq(9, 0)
+
+
+@functools.cache
+def overlapping() -> bool:
+    return bool(_supported())
+
+
+@triton.jit
+def await_inputs():
+    """Lets the next kernel start, and waits until all earlier ones have ended."""
+    if _supported():
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
