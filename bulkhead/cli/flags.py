@@ -165,8 +165,8 @@ GROUPS = {
         switch("--disable-radix-cache", "Reuse no prefixes."),
         value("--steps-in-flight N", values.positive, None,
               "Steps sent to the executor before the first must be answered; beyond two, only "
-              "short ones. Default: 3 on a GPU, 2 on the CPU. A pipeline has one more than its "
-              "stages, all of any length."),
+              "as many as last about 5 ms. Default: 6 on a GPU, 2 on the CPU. A pipeline has one "
+              "more than its stages, all of any length."),
         switch("--disable-overlap-schedule", "The same as --steps-in-flight 1."),
     ],
     "Cache tiers": [

@@ -112,7 +112,7 @@ def _limits(
     flags: Namespace, gpu: Gpu | None, context_tokens: int, stages: int, block: int
 ) -> Limits:
     prefill_tokens = flags.chunked_prefill_size or device.default_prefill_tokens(gpu)
-    steps_in_flight = flags.steps_in_flight or max(3 if gpu else 2, stages + 1)
+    steps_in_flight = flags.steps_in_flight or (6 if gpu and stages == 1 else stages + 1)
     return Limits(
         context_tokens=context_tokens,
         page_size=flags.page_size,

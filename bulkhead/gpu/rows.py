@@ -40,7 +40,7 @@ class HostBatch:
     drafted: int = 0
     """How many sequences at the front compute their last token and then drafted ones."""
 
-    @property
+    @functools.cached_property
     def decodes(self) -> int:
         """How many sequences at the front are drafted or compute one token."""
         longer = np.flatnonzero(self.counts[self.drafted :] > 1)
@@ -67,6 +67,24 @@ class HostBatch:
         return range(self.line_offsets[index], self.line_offsets[index + 1])
 
 
+@attrs.define
+class Reprieve:
+    """The check of a step of decodes holds for its repeats, until a row leaves its page."""
+
+    _step: Step
+    _batch: HostBatch
+    _repeats: int
+
+    def covers(self, step: Step) -> bool:
+        edits = step.admissions or step.page_edits or step.window_edits or step.inputs
+        alike = (step.rows, step.counts, step.drafted) == (self._step.rows, self._step.counts, 0)
+        return self._repeats > 0 and alike and not edits
+
+    def use(self) -> tuple[Ints, Ints]:
+        self._repeats -= 1
+        return self._batch.rows, self._batch.counts
+
+
 class Rows:
     def __init__(
         self, limits: Limits, vocab_size: int, device: torch.device, window: int | None = None
@@ -83,6 +101,7 @@ class Rows:
         self.host_pages = self._page_tables["pages"].pages
         self.lengths = LengthBounds(count)
         self._admitted = np.zeros(count, np.int64)
+        self._reprieve: Reprieve | None = None
 
         # The tables share one tensor, so that all of a step's small edits are a single scatter.
         shapes: dict[str, tuple[int, ...]] = dict.fromkeys(_SCALARS, (count,))
@@ -105,6 +124,11 @@ class Rows:
     def apply(self, step: Step, *pool_pages: int) -> HostBatch:
         """Checks the step, and queues its edits on the device."""
         self.lengths.tighten()
+        if self._reprieve and self._reprieve.covers(step):
+            rows, counts = self._reprieve.use()
+            self.lengths.advance(rows, counts, 0)
+            return HostBatch(rows, counts, self.lengths.upper[rows])
+        self._reprieve = None
         admitted = [self._admit(each, pool_pages) for each in step.admissions]
         edits = [settings for settings, _ in admitted]
         for (name, table), triples, size in zip(
@@ -120,6 +144,10 @@ class Rows:
             edits.append(self._place_inputs(step.inputs))
         batch = self._check(ints(step.rows), ints(step.counts), step.drafted)
         self.lengths.advance(batch.rows, batch.counts, batch.drafted)
+        if batch.counts.max() == 1:
+            ends, limits = batch.length_upper_bounds, self._limits
+            room = min((-ends % limits.page_size).min(), limits.context_tokens - ends.max())
+            self._reprieve = Reprieve(step, batch, int(room))
 
         if runs := [run for _, runs in admitted for run in runs]:
             uploaded = upload(np.concatenate([run for _, run in runs]), self._flat.device)

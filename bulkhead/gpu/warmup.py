@@ -57,10 +57,10 @@ class StepCost:
         attention, cached, pair = _attention_sizes(model)
         mlp, more_experts = _mlp_weights(model, count)
         # Reading KV is to reading the weights as attending is to multiplying by them.
-        extra = more_experts + KV_READ_COST * batch.length_upper_bounds.sum() * cached
-        pairs = (batch.counts * batch.length_upper_bounds).sum()
+        extra = more_experts + KV_READ_COST * int(batch.length_upper_bounds.sum()) * cached
+        pairs = int(batch.counts @ batch.length_upper_bounds)
         reads, tokens = 1 + extra / (attention + mlp), count + pairs * pair / (attention + mlp)
-        return float(reads * self._one_token_s + tokens * self._prefill_token_s)
+        return reads * self._one_token_s + tokens * self._prefill_token_s
 
 
 def _weights(model: ModelSpec) -> int:

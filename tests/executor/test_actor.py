@@ -14,6 +14,8 @@ import trio
 from msgspec.structs import replace
 
 from bulkhead.actors.executor.actor import EXECUTOR
+from bulkhead.actors.executor.threads import PinnedThread, outcome
+from bulkhead.gpu.checks import BadBatch
 from bulkhead.gpu.collectives import Collectives, open_store
 from bulkhead.gpu.results import Drawn
 from bulkhead.gpu.runner import Runner
@@ -173,6 +175,19 @@ async def test_a_rank_that_another_fails_reports_the_collective(monkeypatch, pee
     group._across = None
     assert (fault.kind, fault.step) == (FaultKind.COLLECTIVE, 5)
     assert ("PeerLost" if peer == "gone" else "outlasted") in fault.error
+
+
+async def test_nothing_is_launched_after_a_step_that_failed():
+    def fail():
+        raise BadBatch("the first")
+
+    calls = []
+    with PinnedThread("launcher") as thread:
+        futures = thread.submit(fail), thread.submit(lambda: calls.append("the second"))
+        for future in futures:
+            with pytest.raises(BadBatch, match="the first"):
+                await outcome(future)
+    assert not calls
 
 
 async def test_logits_that_are_not_finite_give_no_token():

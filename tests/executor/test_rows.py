@@ -17,6 +17,7 @@ from bulkhead.messages.steps import Admission, Step
 
 LIMITS = Limits(context_tokens=12, page_size=4, rows=3, prefill_tokens=8, steps_in_flight=2)
 VOCABULARY, POOL_PAGES = 100, 10
+PAIR = {"rows": [0, 1], "counts": [1, 1]}
 
 
 def admit(row=0, tokens=(5,) * 6, computed=0, pages=(1, 2), window_pages=None):
@@ -107,6 +108,40 @@ def test_a_row_needs_no_page_behind_its_window():
     rows.apply(resumed(8, [0, 3], window_edits=[0, 2, 1]), POOL_PAGES, 4)
     assert rows.tables.pages[0].tolist() == [1, 2, 3]
     assert rows.window_tables.pages[0].tolist() == [0, 3, 1]
+
+
+@pytest.mark.parametrize(
+    ("context", "pages", "last", "problem"),
+    [(12, [1, 2], 8, "outgrows its pages"), (10, [1, 2, 3], 10, "length 11 is outside")],
+)
+def test_a_repeated_decode_is_refused_at_its_first_bad_position(context, pages, last, problem):
+    rows = Rows(replace(LIMITS, context_tokens=context), VOCABULARY, torch.device("cpu"))
+    rows.apply(
+        step(admit(0, [5], pages=[7, 8, 9]), admit(1, [5] * 3, 2, pages), **PAIR), POOL_PAGES
+    )
+    for length in range(4, last + 1):
+        batch = rows.apply(step(**PAIR), POOL_PAGES)
+        assert batch.length_upper_bounds.tolist() == [length - 2, length]
+    with pytest.raises(BadBatch, match=problem):
+        rows.apply(step(**PAIR), POOL_PAGES)
+
+
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [
+        (step(rows=[0, 2], counts=[1, 1]), "outgrows its pages"),
+        (step(rows=[0, 1], counts=[1, 2]), "tokens that it does not have"),
+        (step(edits=[1, 0, 1], **PAIR), "written twice"),
+        (step(admit(1, [5], pages=[1]), **PAIR), "written twice"),
+        (step(inputs=[0, 101], **PAIR), "token 101 is outside"),
+        (step(drafted=1, **PAIR), "block 1 is outside"),
+    ],
+)
+def test_a_decode_that_differs_from_the_last_is_checked_anew(change, problem):
+    rows = make_rows()
+    rows.apply(step(admit(0, [5]), admit(1, [5], pages=[3]), **PAIR), POOL_PAGES)
+    with pytest.raises(BadBatch, match=problem):
+        rows.apply(change, POOL_PAGES)
 
 
 def test_a_row_that_was_never_admitted_is_refused():

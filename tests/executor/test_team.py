@@ -4,7 +4,7 @@ from pathlib import Path
 
 from bulkhead.actors.executor import team
 from bulkhead.actors.executor.team import Team, Waits
-from bulkhead.actors.executor.threads import PinnedThread
+from bulkhead.actors.executor.threads import PinnedThread, outcome
 
 
 def sizes_through(troubles):
@@ -53,7 +53,7 @@ async def test_only_the_teams_threads_and_cores_count(monkeypatch):
 
     monkeypatch.setattr(team, "DEVICE_THREAD", "crew")  # other tests' threads may still be here
     with PinnedThread("crew") as device, PinnedThread("collector") as collector:
-        await collector.run(gather_three)
-        await device.run(gather_three)
+        await outcome(collector.submit(gather_three))
+        await outcome(device.submit(gather_three))
         waits = Waits.read()
     assert (waits.queued_s, waits.stolen_s) == (3, 300 / os.sysconf("SC_CLK_TCK"))

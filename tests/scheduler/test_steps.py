@@ -64,6 +64,25 @@ def test_a_third_step_is_not_queued_behind_long_ones():
     assert rig.batches == [{1: 32}, {1: 32}]
 
 
+def test_the_shorter_the_steps_the_more_are_in_flight():
+    rig = Rig(steps_in_flight=6)
+    rig.tell(request(1, prompt(10, 3), 200))
+    for step_ms, depth in (8, 2), (3, 3), (0.5, 6), (8, 2):
+        for _ in range(40):
+            rig.now += step_ms / 1000
+            rig.finish()
+        assert len(rig.steps) == depth
+
+
+def test_idle_time_is_not_taken_for_a_long_step():
+    rig = Rig(steps_in_flight=6)
+    rig.run(request(1, [10], 3))
+    rig.now += 60
+    rig.tell(request(2, [20], 20))
+    rig.finish()
+    assert len(rig.steps) == 6
+
+
 @pytest.mark.parametrize("ending", ["stop token", "cancel"])
 def test_row_and_pages_are_kept_until_the_wasted_step_has_reported(ending):
     rig = Rig(steps_in_flight=2, rows=1, prefix_cache=False)

@@ -2,7 +2,7 @@
 
 One thread launches a job while another waits for the result of the one before, so the device has
 the next step queued when it ends the last. A third copies pages to the host tier. The event loop
-only moves messages and keeps watch.
+only moves messages and keeps watch: a job passes from thread to thread without it.
 The first error of any kind ends the process: its successor starts from a clean context.
 The ranks of a group each run one of these, and are sent the same jobs.
 """
@@ -15,6 +15,7 @@ import socket
 import traceback
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar, assert_never
@@ -25,9 +26,9 @@ import trio
 
 from bulkhead.actors.child import Actor, ActorFault, describe
 from bulkhead.actors.executor.matchers import Matchers
-from bulkhead.actors.executor.threads import DEVICE_THREAD, PinnedThread
+from bulkhead.actors.executor.threads import DEVICE_THREAD, PinnedThread, outcome
 from bulkhead.actors.executor.watchdog import Watchdog
-from bulkhead.actors.executor.worker import Job, Result, Worker
+from bulkhead.actors.executor.worker import Answer, Job, Result, Worker
 from bulkhead.actors.fair_clock import FairClock
 from bulkhead.actors.mailbox import Mailbox
 from bulkhead.gpu import collectives
@@ -58,12 +59,16 @@ They hold pinned memory. Freeing that after a device fault aborts the process be
 class Line:
     """Jobs that finish in order. Unbounded in name only: the scheduler bounds what it sends."""
 
-    def __init__(self, remembered: int = 0) -> None:
+    def __init__(self, collector: str, remembered: int = 0) -> None:
+        self.collector = PinnedThread(collector)
         self.unfinished: deque[Job] = deque()
         self.finished_s: deque[float] = deque(maxlen=remembered)
         """The latest jobs' estimates. Later stages may still be at work on them."""
-        self.to_collect, self.launched = trio.open_memory_channel[tuple[Job, Result]](math.inf)
+        self._to_answer, self.answers = trio.open_memory_channel[Future[Answer]](math.inf)
         self.advanced = trio.lowlevel.ParkingLot()
+
+    def collect(self, result: Result) -> None:
+        self._to_answer.send_nowait(_submit(self.collector, result))
 
     async def drain_unwanted(self) -> None:
         while self.unfinished and not self.unfinished[0].wanted:
@@ -77,18 +82,22 @@ class Executor:
         self._mailbox, self._config, self._device = mailbox, config, device
         self._matchers = Matchers(config)
         self._worker = Worker(prepared, self._matchers)
-        self._steps, self._offloads = Line(config.limits.steps_in_flight), Line()
+        self._steps = Line("collector", config.limits.steps_in_flight)
+        self._offloads = Line("offloader")
         self._results: deque[Result] = deque(maxlen=config.limits.steps_in_flight + 4)
         self._to_launch, self._queued = trio.open_memory_channel[Job](math.inf)
 
     async def serve(self) -> None:
-        with PinnedThread("collector") as collector, PinnedThread("offloader") as offloader:
+        with self._steps.collector as collector, self._offloads.collector as offloader:
+            if self._config.executor.device == "cuda":  # or each would make a context on GPU 0
+                for thread in collector, offloader:
+                    thread.submit(partial(torch.cuda.set_device, self._config.gpu_id))
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._launch_jobs)
-                nursery.start_soon(self._collect_results, self._steps, collector)
+                nursery.start_soon(self._send_answers, self._steps)
                 nursery.start_soon(self._keep_watch, self._steps, self._device)
                 if self._config.tiers:
-                    nursery.start_soon(self._collect_results, self._offloads, offloader)
+                    nursery.start_soon(self._send_answers, self._offloads)
                     nursery.start_soon(self._keep_watch, self._offloads, offloader)
                 async for burst in self._mailbox:
                     for message in burst:
@@ -101,7 +110,7 @@ class Executor:
                 self._to_launch.send_nowait(job)
             case Offload():
                 self._offloads.unfinished.append(job := Job(message))
-                self._offloads.to_collect.send_nowait((job, self._worker.launch(job)))
+                self._offloads.collect(self._worker.launch(job))
             case Compile():
                 self._matchers.expect(message)
                 nursery.start_soon(self._compile, message)
@@ -123,20 +132,19 @@ class Executor:
             if isinstance(job.work, Verify):  # its answer frees all that a dead scheduler had lent
                 job.estimate_s = sum(each.estimate_s for each in self._offloads.unfinished)
                 await self._offloads.drain_unwanted()
-            result = await _call(self._device, self._config, partial(self._launch, job), job.step)
-            log.debug("launched %s %s", type(job.work).__name__, job.step or "")
-            self._steps.to_collect.send_nowait((job, result))
+            launched = _submit(self._device, partial(self._launch, job))
+            self._steps.collect(partial(_await_device, launched))
 
     def _launch(self, job: Job) -> Result:
         """Old results hold pinned memory, so they go where the device has just proved sound."""
         self._results.append(result := self._worker.launch(job))
+        log.debug("launched %s %s", type(job.work).__name__, job.step or "")
         return result
 
-    async def _collect_results(self, line: Line, thread: PinnedThread) -> None:
-        if self._config.executor.device == "cuda":  # or it would make a context on GPU 0
-            await thread.run(partial(torch.cuda.set_device, self._config.gpu_id))
-        async for job, result in line.launched:
-            answer = await _call(thread, self._config, result, job.step)
+    async def _send_answers(self, line: Line) -> None:
+        async for pending in line.answers:
+            job = line.unfinished[0]
+            answer = await _diagnosed(pending, self._config, job.step)
             log.debug("finished %s %s", type(job.work).__name__, job.step or "")
             line.finished_s.append(line.unfinished.popleft().estimate_s)
             line.advanced.unpark_all()
@@ -180,9 +188,11 @@ class Executor:
         return True
 
 
-async def _call(
-    thread: PinnedThread, config: Config, function: Callable[[], T], step: int | None = None
-) -> T:
+def _await_device(launched: Future[Result]) -> Answer:
+    return launched.result()()
+
+
+def _submit(thread: PinnedThread, function: Callable[[], T]) -> Future[T]:
     def call() -> T:
         try:
             with torch.inference_mode():
@@ -191,8 +201,12 @@ async def _call(
             _wreckage.append(error)
             raise
 
+    return thread.submit(call)
+
+
+async def _diagnosed(call: Future[T], config: Config, step: int | None = None) -> T:
     try:
-        return await thread.run(call)
+        return await outcome(call)
     except StartError:
         raise
     except Exception as error:
@@ -238,7 +252,7 @@ async def run(mailbox: Mailbox[ToExecutor], launch: Launch) -> None:
         torch.set_num_threads(max(1, torch.get_num_threads() // neighbours))
     join = await _meet(mailbox, launch)
     with PinnedThread(DEVICE_THREAD) as device:
-        prepared = await _call(device, launch.config, partial(_prepare, launch, join))
+        prepared = await _diagnosed(_submit(device, partial(_prepare, launch, join)), launch.config)
         executor = Executor(mailbox, launch.config, prepared, device)
         gc.freeze()  # a full collection over torch's objects would stall a step for 100 ms
         mailbox.send(Role.SUPERVISOR, Ready(prepared.memory if launch.memory is None else None))

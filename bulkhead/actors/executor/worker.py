@@ -21,7 +21,8 @@ from bulkhead.messages.faults import Inject
 from bulkhead.messages.lifecycle import Promote
 from bulkhead.messages.steps import Offload, Offloaded, Step, StepFinished, Verified, Verify
 
-Result: TypeAlias = Callable[[], StepFinished | Verified | Offloaded | None]
+Answer: TypeAlias = StepFinished | Verified | Offloaded | None
+Result: TypeAlias = Callable[[], Answer]
 """Waits for the device, on any thread, and returns what to tell the scheduler."""
 
 CHECKED_BYTES_PER_S = 2e8

@@ -10,6 +10,7 @@ from collections import deque
 
 import attrs
 
+from bulkhead.actors.scheduler.depth import Depth
 from bulkhead.actors.scheduler.flight import Flight
 from bulkhead.actors.scheduler.governor import Governor
 from bulkhead.actors.scheduler.micro_batches import MicroBatches
@@ -57,8 +58,9 @@ class RowEdits:
 class Planner:
     def __init__(self, config: Config, seating: Seating) -> None:
         self._limits, self._seating = config.limits, seating
-        self._pipelined, self._long_steps = config.parallelism.stages > 1, long_steps(config)
-        self._micro_batches = MicroBatches(config.limits, self._long_steps)
+        self._pipelined = config.parallelism.stages > 1
+        self._depth = Depth(config.limits, long_steps(config))
+        self._micro_batches = MicroBatches(config.limits, long_steps(config))
         self._governor = Governor(backoff=bool(config.speculation and config.speculation.backoff))
         self.block = 1
         """The longest that the present executor takes."""
@@ -67,12 +69,7 @@ class Planner:
 
     @property
     def full(self) -> bool:
-        """`long_steps` hide the scheduler's round trip. More would only delay newcomers."""
-        flights, limits = self.flights, self._limits
-        if len(flights) >= limits.steps_in_flight:
-            return True
-        tokens = sum(flight.tokens for flight in flights)
-        return len(flights) >= self._long_steps and tokens >= limits.prefill_tokens
+        return self._depth.reached(self.flights)
 
     @property
     def speculating(self) -> bool:
@@ -142,6 +139,7 @@ class Planner:
     def commit(self, result: StepFinished) -> Commit:
         flight = self.flights.popleft()
         assert flight.number == result.number, "steps finish in the order they were sent"
+        self._depth.note_end(flight, self._seating.now, followed=bool(self.flights))
         commit = Commit(self._seating, flight, self.flights[-1] if self.flights else None)
         commit.apply(result)
         if self.block > 1:
@@ -156,6 +154,7 @@ class Planner:
             pages.release_displaced(flight.displaced_pages)
             self._seating.loads.abandon(flight.loans)
         self._governor.abandon_rounds()
+        self._depth.note_pause()
         for request in reversed(list(self._seating.seated)):
             request.planned = request.computed
             if pages.windows:

@@ -34,6 +34,8 @@ class TritonBackend(BaseBackend):
         most_lines = self._limits.step_tokens * self._group
         most_tiles = self._limits.rows + most_lines // self._tilings[0].lines
         self._tile_buffers = [rows.tables.lengths.new_empty(most_tiles, 2) for _ in range(2)]
+        self._launches: dict[bool, tuple[object, Callable[..., None]]] = {}
+        """What each buffer holds. Most steps need the tiles of the one before."""
         if self._model.latent and self._device.type == "cuda":
             self._compile_cached_slices()
 
@@ -79,16 +81,17 @@ class TritonBackend(BaseBackend):
     ) -> Callable[..., None]:
         """For the decodes at the front of the batch, or for the rest: they want different tiles."""
         part = slice(batch.decodes, None) if prefills else slice(0, batch.decodes)
-        lines = batch.counts[part] * self._group
-        # A block that has shrunk keeps the tiling of a whole one, whose kernel is compiled.
-        blocks = batch.drafted and not prefills
-        most = self._limits.block * self._group if blocks else int(lines.max())
-        tiling = tilings.choose_tiling(self._tilings, most)
-        cut = tilings.cut_tiles(lines, part.start, tiling)
-        tiles = overwrite(self._tile_buffers[prefills], cut)
-        return partial(
-            attention.attend, sequences=sequences, tiles=tiles, tiling=tiling, scale=self._scale
-        )
+        counts, blocks = batch.counts[part], bool(batch.drafted) and not prefills
+        key, launch = self._launches.get(prefills, (None, None))
+        if launch is None or key != (counts.tobytes(), part.start, blocks):
+            # A block that has shrunk keeps the tiling of a whole one, whose kernel is compiled.
+            most = self._limits.block if blocks else int(counts.max())
+            tiling = tilings.choose_tiling(self._tilings, most * self._group)
+            cut = tilings.cut_tiles(counts * self._group, part.start, tiling)
+            tiles = overwrite(self._tile_buffers[prefills], cut)
+            launch = partial(attention.attend, tiles=tiles, tiling=tiling, scale=self._scale)
+            self._launches[prefills] = (counts.tobytes(), part.start, blocks), launch
+        return partial(launch, sequences=sequences)
 
     def _compile_cached_slices(self) -> None:
         """No step of the warm-up has a cached prefix, so none would."""

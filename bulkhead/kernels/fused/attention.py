@@ -21,8 +21,6 @@ from bulkhead.messages.model import LocalAttention
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 
-MAX_SPLITS = 32
-
 UNSPLIT_KEYS = 256
 """A window this short is read sooner than a second kernel is launched."""
 
@@ -175,7 +173,7 @@ def attend(
     window = local.tokens if local and local.kind == "window" else 0
     chunk = local.tokens if local and local.kind == "chunk" else 0
     programs = len(tiles) * kv_heads
-    splits = min(MAX_SPLITS, max(1, tiling.programs // programs))
+    splits = min(tiling.splits, max(1, tiling.programs // programs))
     if 0 < window <= UNSPLIT_KEYS:
         splits = 1
     part_count = programs * tiling.lines * splits if splits > 1 else 1
@@ -193,5 +191,5 @@ def attend(
         columns = min(128, block_for(dim))
         _merge[programs, min(tiling.lines, sequences.longest * group), triton.cdiv(dim, columns)](
             out, parts, part_weights, tiles, sequences.offsets, splits,
-            kv_heads, group, dim, columns, tiling.lines, MAX_SPLITS, launch_pdl=overlapping(),
+            kv_heads, group, dim, columns, tiling.lines, tiling.splits, launch_pdl=overlapping(),
         )  # fmt: skip

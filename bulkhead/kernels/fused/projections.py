@@ -26,8 +26,8 @@ from bulkhead.kernels.matrices import Format, Matrix
 # By the most tokens that each serves. Past the last, cuBLAS wins, even if FP8 is expanded for it.
 TILINGS = {
     Format.PLAIN: {
-        16: Tiling(16, 64, 256, 4, 3),
-        32: Tiling(32, 64, 128, 4, 6),
+        16: Tiling(16, 64, 128, 4, 8),
+        32: Tiling(32, 64, 128, 4, 7),
         64: Tiling(64, 64, 128, 4, 5),
     },
     Format.FP8: {

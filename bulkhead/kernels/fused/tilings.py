@@ -19,12 +19,14 @@ class Tiling:
     stages: int
     programs: int
     """The context is split until there are about this many."""
+    splits: int = 32
+    """But into no more parts than this."""
 
 
 DECODE = Tiling(lines=16, keys=64, warps=4, stages=2, programs=512)
 NARROW_DECODE = Tiling(lines=16, keys=64, warps=2, stages=2, programs=512)
 FP8_DECODE = Tiling(lines=16, keys=64, warps=2, stages=2, programs=512)
-EXTEND = Tiling(lines=64, keys=64, warps=4, stages=2, programs=128)
+EXTEND = Tiling(lines=64, keys=64, warps=4, stages=2, programs=256, splits=16)
 PREFILL = Tiling(lines=128, keys=64, warps=8, stages=5, programs=128)
 
 ABSORBED = Tiling(lines=16, keys=64, warps=4, stages=2, programs=128)
