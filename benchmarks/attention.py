@@ -103,7 +103,7 @@ def under(name: str, tiling: Tiling, rig: Rig, shape: Shape) -> float:
 
 def candidates(name: str) -> list[Tiling]:
     grid = itertools.product([getattr(tilings, name).lines], *SWEEPS[name][2:])
-    return list(itertools.starmap(Tiling, grid))
+    return [Tiling(*each, splits=getattr(tilings, name).splits) for each in grid]
 
 
 def compile_kernels(name: str, tiling: Tiling) -> None:

@@ -18,11 +18,11 @@ def precompile(config: DeviceConfig) -> None:
         return
     from bulkhead.kernels.fused.ahead import compiling_ahead
 
-    with compiling_ahead() as kernels:
+    enter = partial(torch.cuda.set_device, config.executor.gpu_id)
+    with compiling_ahead(enter) as kernels:
         for rank in map(config.alone, range(config.parallelism.ranks)):
             Startup(rank, join=partial(Deserted, rank.shard.parts)).rehearse()
     # Triton 3.6 also compiles a launcher in C for each, when it is first asked for.
-    enter = partial(torch.cuda.set_device, config.executor.gpu_id)
     with ThreadPoolExecutor(initializer=enter) as threads:
         list(threads.map(lambda kernel: kernel.result().run, kernels))
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 from types import SimpleNamespace
 
 import torch
@@ -15,6 +16,10 @@ def test_launches_only_compile_and_leave_zeros(tmp_path):
     assert done.returncode == 0, done.stderr
     assert len(list(tmp_path.glob("*/*.cubin"))) == 2
     assert "2/2" in done.stderr
+    # They will be launched early, so they must wait, whatever the first GPU can do.
+    assert [("griddepcontrol.wait" in x.read_text()) for x in tmp_path.glob("*/*.ptx")] == [
+        True
+    ] * 2
 
 
 if __name__ == "__main__":
@@ -24,12 +29,18 @@ if __name__ == "__main__":
     from bulkhead.kernels.fused.ahead import compiling_ahead
     from bulkhead.kernels.fused.layers import silu_mul
 
+    chosen = threading.local()
+
+    def choose_hopper():
+        chosen.capability = 90
+
     cannot_launch = SimpleNamespace(
         get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+        get_current_target=lambda: GPUTarget("cuda", getattr(chosen, "capability", 80), 32),
     )
     triton.runtime.driver.set_active(cannot_launch)
-    with compiling_ahead():
+    choose_hopper()
+    with compiling_ahead(choose_hopper):
         for dtype in torch.float16, torch.bfloat16, torch.float16:
             assert not silu_mul(torch.ones(4, 64, dtype=dtype)).any()

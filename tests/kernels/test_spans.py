@@ -76,3 +76,11 @@ def test_a_local_layer_gathers_no_more_for_a_long_context(kind, keys):
     tables, sequences, _ = make_step([100_000], [1], page_size=64)
     (group,) = group_sequences(tables, sequences, LocalAttention(kind=kind, tokens=128, layers=()))
     assert group.slots.shape == torch.Size([1, keys])
+
+
+def test_the_tiles_that_see_the_most_keys_come_first():
+    from bulkhead.kernels.fused.tilings import DECODE, cut_tiles
+
+    lines, pasts = np.array([4, 40, 4]), np.array([10, 0, 900])
+    tiles = cut_tiles(lines, pasts, 5, DECODE)
+    assert tiles.tolist() == [[7, 0], [6, 32], [6, 16], [5, 0], [6, 0]]

@@ -3,7 +3,8 @@
 One thread launches a job while another waits for the result of the one before, so the device has
 the next step queued when it ends the last. A third copies pages to the host tier. The event loop
 only moves messages and keeps watch: a job passes from thread to thread without it.
-The first error of any kind ends the process: its successor starts from a clean context.
+The first error of any kind ends the process, once the jobs before it have been answered: its
+successor starts from a clean context.
 The ranks of a group each run one of these, and are sent the same jobs.
 """
 
@@ -90,8 +91,9 @@ class Executor:
     async def serve(self) -> None:
         with self._steps.collector as collector, self._offloads.collector as offloader:
             if self._config.executor.device == "cuda":  # or each would make a context on GPU 0
+                enter = partial(torch.cuda.set_device, self._config.gpu_id)
                 for thread in collector, offloader:
-                    thread.submit(partial(torch.cuda.set_device, self._config.gpu_id))
+                    await _diagnosed(_submit(thread, enter), self._config)
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._launch_jobs)
                 nursery.start_soon(self._send_answers, self._steps)

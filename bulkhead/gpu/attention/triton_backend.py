@@ -82,15 +82,17 @@ class TritonBackend(BaseBackend):
         """For the decodes at the front of the batch, or for the rest: they want different tiles."""
         part = slice(batch.decodes, None) if prefills else slice(0, batch.decodes)
         counts, blocks = batch.counts[part], bool(batch.drafted) and not prefills
-        key, launch = self._launches.get(prefills, (None, None))
-        if launch is None or key != (counts.tobytes(), part.start, blocks):
+        key = batch.rows.tobytes(), counts.tobytes(), blocks
+        last_key, launch = self._launches.get(prefills, (None, None))
+        if launch is None or key != last_key:
             # A block that has shrunk keeps the tiling of a whole one, whose kernel is compiled.
             most = self._limits.block if blocks else int(counts.max())
             tiling = tilings.choose_tiling(self._tilings, most * self._group)
-            cut = tilings.cut_tiles(counts * self._group, part.start, tiling)
+            pasts = batch.length_upper_bounds[part] - counts
+            cut = tilings.cut_tiles(counts * self._group, pasts * self._group, part.start, tiling)
             tiles = overwrite(self._tile_buffers[prefills], cut)
             launch = partial(attention.attend, tiles=tiles, tiling=tiling, scale=self._scale)
-            self._launches[prefills] = (counts.tobytes(), part.start, blocks), launch
+            self._launches[prefills] = key, launch
         return partial(launch, sequences=sequences)
 
     def _compile_cached_slices(self) -> None:

@@ -13,8 +13,8 @@ from tqdm import tqdm
 
 
 class _Compilers(ThreadPoolExecutor):
-    def __init__(self, progress: "tqdm[Any]") -> None:
-        super().__init__(len(os.sched_getaffinity(0)))
+    def __init__(self, progress: "tqdm[Any]", enter: Callable[[], None]) -> None:
+        super().__init__(len(os.sched_getaffinity(0)), initializer=enter)
         self._progress = progress
         self.kernels: list[Future[Any]] = []
 
@@ -35,8 +35,11 @@ class _Zeroed(TorchFunctionMode):
 
 
 @contextmanager
-def compiling_ahead() -> Iterator[list[Future[Any]]]:
-    """Within it, launching a kernel only starts to compile it. All are in the cache at its end."""
+def compiling_ahead(enter: Callable[[], None]) -> Iterator[list[Future[Any]]]:
+    """Within it, launching a kernel only starts to compile it. All are in the cache at its end.
+
+    `enter` selects the device on each compiler's thread, since a kernel's source may ask about it.
+    """
     launch = triton.JITFunction.run
 
     def compile_only(kernel: Any, *args: Any, **kwargs: Any) -> Any:
@@ -46,7 +49,7 @@ def compiling_ahead() -> Iterator[list[Future[Any]]]:
     try:
         with (
             tqdm(desc="Compiling kernels", total=0, unit="kernel") as progress,
-            _Compilers(progress) as compilers,
+            _Compilers(progress, enter) as compilers,
             triton.AsyncCompileMode(compilers),
             _Zeroed(),
         ):

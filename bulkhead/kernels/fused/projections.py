@@ -71,8 +71,8 @@ def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 
 def size_classes(form: Format) -> set[int]:
-    """The fewest tokens that reach each compiled variant."""
-    return {1, 2, *(most + 1 for most in TILINGS[form]), SWIGLU_TOKENS}
+    """The fewest tokens that reach each compiled variant, and the most whose gate is stored."""
+    return {1, 2, *(most + 1 for most in TILINGS[form]), SWIGLU_TOKENS - 1, SWIGLU_TOKENS}
 
 
 def _tuned_for(device: torch.device) -> bool:

@@ -78,10 +78,15 @@ def choose_tiling(tilings: tuple[Tiling, ...], lines: int) -> Tiling:
     return next((each for each in tilings if lines <= each.lines), tilings[-1])
 
 
-def cut_tiles(lines: NDArray[np.int64], first_sequence: int, tiling: Tiling) -> NDArray[np.int32]:
-    """[tiles, 2]: a sequence and a first line. Late lines see the most keys, so they go first."""
+def cut_tiles(
+    lines: NDArray[np.int64], past_lines: NDArray[np.int64], first_sequence: int, tiling: Tiling
+) -> NDArray[np.int32]:
+    """[tiles, 2]: a sequence and a first line.
+
+    Those that see the most keys go first, so that no long one is left to run alone at the end.
+    """
     counts = -(-lines // tiling.lines)
     sequence = np.repeat(np.arange(len(lines)), counts)
     first_line = (np.arange(len(sequence)) - (counts.cumsum() - counts)[sequence]) * tiling.lines
     tiles = np.stack([first_sequence + sequence, first_line], axis=1).astype(np.int32)
-    return tiles[np.argsort(-first_line, kind="stable")]
+    return tiles[np.argsort(-past_lines[sequence] - first_line, kind="stable")]
