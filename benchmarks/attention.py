@@ -102,8 +102,9 @@ def under(name: str, tiling: Tiling, rig: Rig, shape: Shape) -> float:
 
 
 def candidates(name: str) -> list[Tiling]:
-    grid = itertools.product([getattr(tilings, name).lines], *SWEEPS[name][2:])
-    return [Tiling(*each, splits=getattr(tilings, name).splits) for each in grid]
+    tuned = getattr(tilings, name)
+    grid = itertools.product([tuned.lines], *SWEEPS[name][2:], [tuned.splits])
+    return list(itertools.starmap(Tiling, grid))
 
 
 def compile_kernels(name: str, tiling: Tiling) -> None:
