@@ -110,7 +110,8 @@ def _rotate_and_store(
     qkv += token * QKV_STRIDE
     if angles is not None:
         angles += token * DIM
-    await_inputs()
+    # Beside a tiled product, attention's programs would crowd onto the processors that it leaves.
+    await_inputs(hold_next=tl.num_programs(0) > blocks)
     if block < query_blocks:
         factor = 1.0 if query_scales is None else tl.load(query_scales + token)
         _rotate_heads(

@@ -23,8 +23,12 @@ def overlapping() -> bool:
 
 
 @triton.jit
-def await_inputs():
-    """Lets the next kernel start, and waits until all earlier ones have ended."""
+def await_inputs(hold_next=False):
+    """Waits until all earlier kernels have ended. The next may start meanwhile, unless held."""
     if _supported():
-        tl.extra.cuda.gdc_launch_dependents()
-        tl.extra.cuda.gdc_wait()
+        if hold_next:
+            tl.extra.cuda.gdc_wait()
+            tl.extra.cuda.gdc_launch_dependents()
+        else:
+            tl.extra.cuda.gdc_launch_dependents()
+            tl.extra.cuda.gdc_wait()
