@@ -4,6 +4,7 @@
 
 Other flags are those of `bulkhead serve`. Two steps are in flight, and a step's time is the wall's,
 with no profiler on. A CPU's profile has only PyTorch's operators, and none of the C kernels.
+On Hopper, a kernel's time includes its wait for earlier ones, so the times add up to more.
 """
 
 import argparse

@@ -157,7 +157,7 @@ GROUPS = {
               "A request that has waited this long without starting gets a 503. Default: none."),
         value("--chunked-prefill-size TOKENS", _chunk_size, None,
               "Prompt tokens in one step; -1 for the context length. Default: 8192 on a GPU of "
-              "60 GB or more, 4096 from 20 GB, 2048 below that, 512 on the CPU."),
+              "60 GiB or more, 4096 from 20 GiB, 2048 below that, 512 on the CPU."),
         value("--page-size TOKENS", values.positive, 16,
               "Tokens in a KV page, which is the unit of prefix matching. Any size works."),
         choice("--schedule-policy", ["fcfs", "lpm"],
@@ -184,7 +184,8 @@ GROUPS = {
               "A third tier: file, redis, or an installed plug-in."),
         value("--hicache-storage-url URL", str, None,
               "A folder, or redis://host:port/db. Default: $BULKHEAD_STORAGE_URL, which other "
-              "users cannot see in ps; for file, the folder pages in --state-dir."),
+              "users cannot see in ps; for file, then $SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR, "
+              "or else the folder pages in --state-dir."),
         value("--hicache-storage-size GB", values.finite_above_zero, "32",
               "The cap on the store, for all the servers that share it together."),
         choice("--hicache-storage-prefetch-policy", ["timeout", "wait_complete", "best_effort"],

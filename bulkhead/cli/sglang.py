@@ -40,6 +40,7 @@ TABLE = [
     Foreign("--enable-mixed-chunk", "prefill and decode always share a step"),
     Foreign("--max-prefill-tokens=", "--chunked-prefill-size limits a step's prompt tokens"),
     Foreign("--schedule-conservativeness=", "requests are preempted when the pool is full"),
+    Foreign("--enable-priority-scheduling", "a request's priority always counts"),
     Foreign("--radix-eviction-policy=", "the least recently used prefix is evicted"),
     Foreign("--hicache-io-backend= --hicache-mem-layout=",
             "the copy engines move whole pages, in one layout"),

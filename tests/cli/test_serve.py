@@ -192,6 +192,7 @@ def test_harmless_sglang_flags_get_a_notice_each(serve, caplog):
     assert (
         serve("--trust-remote-code --enable-torch-compile --ep 1 --hicache-io-backend x") == plain
     )
+    assert serve("--enable-priority-scheduling") == plain
     assert sum(message.startswith("ignoring --") for message in caplog.messages) == 4
 
 

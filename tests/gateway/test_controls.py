@@ -146,6 +146,13 @@ async def test_info_has_what_sglangs_clients_read_and_no_key():
     assert server.json.items() >= (settings | sizes).items()
     assert server.json["internal_states"][0]["last_gen_throughput"] == 0
     assert not [name for name in server.json if "key" in name]
+    assert (server.json["quantization"], server.json["kv_cache_dtype"]) == (None, "auto")
+
+
+async def test_info_says_what_is_held_in_fp8():
+    async with gateway(executor={"fp8_weights": True, "fp8_kv": True}) as rig:
+        flags = (await rig.ask("GET", "/server_info")).json
+    assert (flags["quantization"], flags["kv_cache_dtype"]) == ("fp8", "fp8_e4m3")
 
 
 async def test_the_openapi_document_has_every_route_that_is_served(monkeypatch):

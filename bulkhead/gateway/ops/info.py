@@ -149,6 +149,8 @@ def _flags(config: Config) -> dict[str, object]:
         "tokenizer_path": gateway.tokenizer_path,
         "served_model_name": gateway.model_name,
         "dtype": executor.dtype,
+        "quantization": _quantization(config),
+        "kv_cache_dtype": "fp8_e4m3" if executor.fp8_kv else "auto",
         "load_format": "dummy" if executor.dummy_weights else "safetensors",
         "context_length": limits.context_tokens,
         "reasoning_parser": config.tokenizer.reasoning_parser,
@@ -195,6 +197,12 @@ def _flags(config: Config) -> dict[str, object]:
         "log_level": config.log_level,
         **_tier_flags(config.tiers),
     }
+
+
+def _quantization(config: Config) -> str | None:
+    if stored := config.model.quantization:
+        return "mxfp4" if stored.format == "mxfp4" else "fp8"
+    return "fp8" if config.executor.fp8_weights else None
 
 
 def _tier_flags(tiers: TiersConfig | None) -> dict[str, object]:
