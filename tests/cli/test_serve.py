@@ -193,7 +193,7 @@ def test_harmless_sglang_flags_get_a_notice_each(serve, caplog):
         serve("--trust-remote-code --enable-torch-compile --ep 1 --hicache-io-backend x") == plain
     )
     assert serve("--enable-priority-scheduling") == plain
-    assert sum(message.startswith("ignoring --") for message in caplog.messages) == 4
+    assert sum(message.startswith("ignoring --") for message in caplog.messages) == 5
 
 
 @pytest.mark.parametrize(
