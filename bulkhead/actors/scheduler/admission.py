@@ -160,7 +160,8 @@ class AdmissionControl:
         end = min(start + count, limits.context_length)
         needed, held = limits.pages_for(end), len(request.pages.tables[0].pages)
         if needed > held:
-            useful = max(limits.pages_for(request.final_length - 1), held + len(cache.pool.free))
+            useful = limits.pages_for(request.final_length - 1)
+            useful = max(useful, held + cache.num_before_eviction)
             needed = max(held, min(needed, useful, held + cache.num_available - len(self.running)))
             cache.grow_primary(request.pages, needed)
         end = wanted = min(end, needed * limits.page_size)

@@ -25,6 +25,9 @@ SLICE_BYTES = {"cuda": 2 << 30, "cpu": 16 << 20}
 SLICE_PAGES = 2048
 """The scheduler takes about a millisecond to describe this many pages."""
 
+RESERVE_SLICES = 0.5
+"""The free pages that are kept in reserve must fit in one slice, beside those released meanwhile."""
+
 
 def place_of(request: Request, index: int) -> Place:
     nodes = request.pages.nodes
@@ -58,6 +61,7 @@ class ReleasedPages:
         self._filled = 0.0
         if self._enabled:
             cache.on_unchecked_freed = self._add_node
+            cache.max_reserve = int(RESERVE_SLICES / self._shares[0])
 
     def __bool__(self) -> bool:
         return any(self._waiting)

@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from bulkhead.actors.scheduler.cache.group import RECENT_SHARE
 from bulkhead.actors.scheduler.scrubber import BURST_S, LEAST_COST_S
 from bulkhead.messages.base import pack, unpack
 from bulkhead.messages.faults import DamageSeen
@@ -79,3 +80,19 @@ def test_a_prefix_hit_on_released_pages_costs_no_check():
     assert driver.scheduler.admission.released
     assert driver.hit(2, prompt(10, 13)) == 12
     assert not driver.take(Scrub) and not driver.stats.unchecked_pages
+
+
+def test_a_full_cache_takes_no_check_for_each_request():
+    """Each request evicts an old page and releases its last one, 50 times a second."""
+    driver, checks = between_passes(pages=1024), 0
+    driver.run(*(request(id, [id % 100 + 10, id // 100 + 10] * 16, 1) for id in range(128)))
+    assert driver.stats.evicted_pages
+    driver.take(Scrub)
+    for id in range(128, 628):
+        driver.now += 0.02
+        driver.run(request(id, [id % 100 + 10, id // 100 + 10] * 3, 1))
+        for scrub in driver.take(Scrub):
+            checks += 1
+            driver.tell(Scrubbed(scrub.ticket, b"", 0.0))
+    assert not driver.stats.unchecked_pages
+    assert 0 < checks <= 2 * 500 / (1024 * RECENT_SHARE) + 1

@@ -23,7 +23,7 @@ Released: TypeAlias = list[tuple[int, int]]
 """Pages that a request has given up, each after its index in the table."""
 
 RECENT_SHARE = 1 / 32
-"""With a scrubber, this share of a pool keeps the latest unlikely pages for their last check."""
+"""With a scrubber, this share of a pool keeps the latest released pages for their last check."""
 
 
 class BranchPoints(NamedTuple):

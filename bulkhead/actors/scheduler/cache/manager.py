@@ -4,10 +4,17 @@ A page of the primary group is always exactly one of: free; cached (in the tree 
 in use (in a request's table, or kept until a step or a copy has finished with it).
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 
-from bulkhead.actors.scheduler.cache.group import CacheGroup, PageTable, RequestPages, StepSpan
+from bulkhead.actors.scheduler.cache.group import (
+    RECENT_SHARE,
+    CacheGroup,
+    PageTable,
+    RequestPages,
+    StepSpan,
+)
 from bulkhead.actors.scheduler.cache.page_pool import PagePool
 from bulkhead.actors.scheduler.cache.radix_cache import RadixCache, Tokens, TreeNode
 from bulkhead.actors.scheduler.cache.recurrent import RecurrenceInputGroup, SnapshotGroup
@@ -49,6 +56,9 @@ class KVCacheManager:
         """Each cache group's allocator, or None if the group has the primary group's pages."""
         self.on_unchecked_freed: Callable[[TreeNode], None] = lambda _: None
         """Called before an `unchecked` node is evicted, or gives up its page for a fresher copy."""
+        self.max_reserve = self._reserve = 0
+        """Cached pages are evicted before the last few free ones are used, so that a released page
+        can wait among those for its last check."""
         self._config, self._events = config, events
         self._pinned_nodes: dict[int, TreeNode] = {}
 
@@ -56,6 +66,7 @@ class KVCacheManager:
         config, events = self._config, self._events
         totals, fifo = pool_pages(config, pool_tokens), bool(config.scheduler.scrub_share)
         self.pool, *pools = (PagePool(total, events, fifo=fifo) for total in totals)
+        self._reserve = min(self.max_reserve, math.ceil(self.pool.total * RECENT_SHARE))
         for index, (spec, pool) in enumerate(zip(cache_groups(config)[1:], pools, strict=True), 1):
             if not isinstance(spec, FullAttentionSpec):
                 self.secondary[index] = SECONDARY_GROUPS[type(spec)](spec, pool, config, events)
@@ -66,6 +77,11 @@ class KVCacheManager:
     def num_available(self) -> int:
         """How many pages are free, or evictable and not being copied."""
         return len(self.pool.free) + len(self.tree.evictable) - self._num_evictable_pinned()
+
+    @property
+    def num_before_eviction(self) -> int:
+        """How many pages can be allocated with no eviction. Negative if the reserve is short."""
+        return len(self.pool.free) - self._reserve
 
     @property
     def awaits_copies(self) -> bool:
@@ -109,13 +125,13 @@ class KVCacheManager:
 
     def grow_primary(self, pages: RequestPages, count: int) -> bool:
         """Extends the primary table to `count` pages, evicting as needed, or changes nothing."""
-        table, free = pages.tables[0].pages, self.pool.free
+        table, free, evictable = pages.tables[0].pages, self.pool.free, self.tree.evictable
         missing = count - len(table)
         if missing <= 0 or not self._can_supply(missing):
             return missing <= 0
         for _ in range(missing):
-            while not free:
-                if (victim := next(iter(self.tree.evictable))).unchecked:
+            while len(free) <= self._reserve and evictable:
+                if (victim := next(iter(evictable))).unchecked:
                     self.on_unchecked_freed(victim)
                 self.discard(victim)
                 self._events["eviction"] += 1
@@ -276,7 +292,7 @@ class KVCacheManager:
         return sum(node in evictable and node.page == page for page, node in pinned)
 
     def _free_node(self, node: TreeNode) -> None:
-        self.pool.release(node.page)
+        self.pool.release(node.page, checked=not node.unchecked)
         self._detach(node)
 
     def _detach(self, node: TreeNode) -> None:

@@ -63,7 +63,7 @@ class Offloads:
     def blocks_eviction(self, count: int, spared: list[TreeNode]) -> bool:
         """Whether allocating `count` pages would evict some that are yet to reach the host."""
         pool = self._cache.pool
-        if not self.triggers or (missing := count - len(pool.free)) <= 0:
+        if not self.triggers or (missing := count - self._cache.num_before_eviction) <= 0:
             return False
         kept = set(spared)
         evictable = (node for node in self._cache.tree.evictable if node not in kept)
@@ -74,7 +74,7 @@ class Offloads:
         return unsent or any(node in undecided or node.page in pool.pinned for node in victims)
 
     def offer(self, *, stepping: bool) -> None:
-        cache, size, free = self._cache, self._limits.page_size, len(self._cache.pool.free)
+        cache, size, free = self._cache, self._limits.page_size, self._cache.num_before_eviction
         if WriteTrigger.COLD in self.triggers:  # a decode cannot wait, so offload ahead of its need
             headroom = min(cache.pool.total // 8, 2 * self._limits.max_running_requests)
             self._gather_cold(itertools.islice(cache.tree.evictable, max(0, headroom - free)))

@@ -21,10 +21,13 @@ class PagePool:
     def add_free(self, pages: Iterable[int]) -> None:
         (self.free.extendleft if self._fifo else self.free.extend)(pages)
 
-    def release(self, page: int) -> None:
+    def release(self, page: int, *, checked: bool = False) -> None:
+        """A page that the scrubber has `checked` since its last use is reused first."""
         if page in self.pinned:
             self._events["pinned page evicted"] += 1
             self.deferred.add(page)
+        elif checked:
+            self.free.append(page)
         else:
             self.add_free([page])
 
