@@ -173,7 +173,7 @@ class SchedulerProcess(Process[ToScheduler]):
         self.submissions = Counter[tuple[int, int]]()
         """By the request's seed and choice, since each gateway gives it another id."""
         self._depth = spawn.config.limits.steps_in_flight
-        self._timer, self._weights_generation = -math.inf, 0
+        self._timer = -math.inf
         self._saw_non_finite = False
         if spawn.config.scheduler.scrub_share:
             self.scheduler.scrubber.slice_pages = world.rng.choice([1, 3, 100])
@@ -248,12 +248,13 @@ class SchedulerProcess(Process[ToScheduler]):
         return not (disturbed or self._saw_non_finite or self.scheduler.events["unchecked page"])
 
     def _note_known_damage(self, message: ToScheduler) -> None:
-        own = [damage for damage in self.world.damage.all if damage.replica == self.replica]
+        log = self.world.damage
+        own = [damage for damage in log.all if damage.replica == self.replica]
         if isinstance(message, Scrubbed) and message.bad_pages:
             for damage in own:
                 damage.known |= not damage.in_weights and damage.found_in == message.ticket
-        elif isinstance(message, PeerUp) and message.weights_generation > self._weights_generation:
-            self._weights_generation = message.weights_generation
+        elif isinstance(message, PeerUp) and message.weights_generation > log.reloads[self.replica]:
+            log.reloads[self.replica] = message.weights_generation
             for damage in own:
                 damage.known |= damage.in_weights and damage.found_in is not None
 

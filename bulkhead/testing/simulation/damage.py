@@ -5,6 +5,7 @@ no value, and the clients' exact checks go on. It taints the value instead, and 
 all that is computed from it, and travels with every copy between the tiers.
 """
 
+from collections import Counter
 from collections.abc import Iterable
 from functools import cache
 from typing import Self
@@ -70,6 +71,8 @@ class DamageLog:
     """By the id of each step, the version that its outputs will carry."""
     notices: dict[int, tuple[DamageFound, list[Damage]]] = attrs.field(factory=dict)
     """By the id of each report, the damage that it is about."""
+    reloads: Counter[int | None] = attrs.field(factory=Counter)
+    """By replica, the latest generation of weights that any of its schedulers has heard of."""
 
     @property
     def known(self) -> frozenset[Damage]:
