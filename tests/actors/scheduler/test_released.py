@@ -85,10 +85,10 @@ def test_a_prefix_hit_on_released_pages_costs_no_check():
 def test_a_full_cache_takes_no_check_for_each_request():
     """Each request evicts an old page and releases its last one, 50 times a second."""
     driver, checks = between_passes(pages=1024), 0
-    driver.run(*(request(id, [id % 100 + 10, id // 100 + 10] * 16, 1) for id in range(128)))
+    driver.run(*(request(id, [id % 100 + 10, id // 100 + 10] * 16, 1) for id in range(140)))
     assert driver.stats.evicted_pages
     driver.take(Scrub)
-    for id in range(128, 628):
+    for id in range(140, 640):
         driver.now += 0.02
         driver.run(request(id, [id % 100 + 10, id // 100 + 10] * 3, 1))
         for scrub in driver.take(Scrub):

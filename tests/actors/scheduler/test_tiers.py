@@ -136,6 +136,13 @@ def test_an_admission_waits_for_the_write_back_of_what_it_evicts():
     assert driver.run(Offloaded(offload.ticket, b"")) == [{2: 17}]
 
 
+@pytest.mark.parametrize(("scrub_share", "evicted"), [(0, []), (0.004, [10, 14])])
+def test_what_is_evicted_for_the_scrubbers_reserve_is_written_back(scrub_share, evicted):
+    driver = tiered("write_back", pool_tokens=20, scrub_share=scrub_share)
+    offered(driver, request(1, prompt(10, 9), 1))
+    assert offered(driver, request(2, prompt(50, 9), 1)) == evicted
+
+
 def test_a_decode_does_not_wait_for_the_controller_to_evict():
     driver = tiered("write_back", pool_tokens=20)
     offered(driver, request(1, prompt(10, 9), 1))
