@@ -35,11 +35,12 @@ from bulkhead.gpu.runner.graphs import (
     PrefillGraphs,
     Work,
 )
-from bulkhead.gpu.runner.images import FeatureCache, RopeShifts, RowImages
+from bulkhead.gpu.runner.images import FeatureCache, RopeShifts
 from bulkhead.gpu.runner.input_batch import InputBatch
 from bulkhead.gpu.runner.pooling import WholeInputs
 from bulkhead.gpu.runner.recurrent import plan_recurrence, recurrence_buffer
 from bulkhead.gpu.runner.routed_experts import ExpertRecorder
+from bulkhead.gpu.runner.row_images import RowImages
 from bulkhead.gpu.runner.staging import DeviceTimer, Download, upload
 from bulkhead.gpu.sampler.edits import Masks
 from bulkhead.gpu.sampler.logprobs import PendingLogprobs
