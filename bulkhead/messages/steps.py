@@ -3,8 +3,7 @@
 A running request occupies one row of the executor's tables, and the scheduler sends only the
 changes to those tables. Sampled tokens stay on the device, except in a pipeline. Every rank is sent
 the same messages, and answers each. A `list[Packed]` has one entry for each cache group, and a
-`bad_pages` names pages by their numbers in the first group, whichever group was damaged. Only
-`Scrubbed` differs.
+`bad_pages` names pages by their numbers in the first group, whichever group was damaged.
 """
 
 from itertools import accumulate, pairwise
@@ -198,7 +197,7 @@ class Scrub(Message, frozen=True):
 
 class Scrubbed(Message, frozen=True):
     ticket: int
-    bad_pages: Packed
-    """Their indices in the `Scrub`, since a released page may have no number in the first group."""
+    bad_indices: Packed
+    """The bad pages' places in the `Scrub`. A released one may have no number in group 0."""
     busy_s: float
     """How long the device took."""

@@ -131,7 +131,7 @@ def test_one_wrong_bit_in_the_weights_is_found_and_reloaded(tmp_path, flags, mor
     replica = Replica(config)
     held, memory = replica.prepared.weights, replica.prepared.memory
     intact = held.region.data.clone()
-    assert scrub_weights(replica).bad_pages == b""
+    assert scrub_weights(replica).bad_indices == b""
     Injector(replica.prepared).inject(Inject("damage_weights"))
     with pytest.raises(WeightsDamaged, match="1 blocks"):
         scrub_weights(replica)

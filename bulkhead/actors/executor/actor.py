@@ -192,8 +192,9 @@ class Executor:
             log.debug("finished %s %s", type(job.work).__name__, job.step or "")
             jobs.finished_s.append(jobs.unfinished.popleft().estimate_s)
             jobs.advanced.unpark_all()
-            if isinstance(answer, Scrubbed | Offloaded) and answer.bad_pages:
-                self._mailbox.send(Role.SUPERVISOR, DamageFound())
+            match answer:
+                case Scrubbed(bad_indices=bad) | Offloaded(bad_pages=bad) if bad:
+                    self._mailbox.send(Role.SUPERVISOR, DamageFound())
             if isinstance(answer, WeightsLoaded):
                 self._mailbox.send(Role.SUPERVISOR, answer)
             elif answer is not None and job.wanted:

@@ -125,7 +125,7 @@ class Worker:
         if (lora := self._runner.lora) and scrub.weights_start == 0 < weight_bytes:
             job.estimate_s += lora.slots.held_bytes / CHECKED_BYTES_PER_S
             check_adapters = lora.scrub()
-        bad_pages = self._runner.verify(scrub.pages, by_index=True) if scrub.pages.tokens else bytes
+        bad_indices = self._runner.find_damage(scrub.pages) if scrub.pages.tokens else bytes
         timer.stop()
         marker = Download.start(self._runner.pools[0].checksums[:1])
         if prepared.transfers and scrub.pages.tokens:  # a later step may load into these pages
@@ -136,7 +136,7 @@ class Worker:
             check_weights()
             if check_adapters:
                 check_adapters()
-            return Scrubbed(scrub.ticket, bad_pages(), timer.seconds())
+            return Scrubbed(scrub.ticket, bad_indices(), timer.seconds())
 
         return answer
 

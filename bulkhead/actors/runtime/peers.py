@@ -76,8 +76,8 @@ def _merge(parts: list[Any]) -> Message:
         case Verified() | Offloaded():
             return replace(first, bad_pages=_union([part.bad_pages for part in parts]))
         case Scrubbed():
-            bad_pages = _union([part.bad_pages for part in parts])
-            return Scrubbed(first.ticket, bad_pages, max(part.busy_s for part in parts))
+            bad_indices = _union([part.bad_indices for part in parts])
+            return Scrubbed(first.ticket, bad_indices, max(part.busy_s for part in parts))
         case Probed() | Fetched():
             return replace(first, count=min(part.count for part in parts))
         case Persisted():

@@ -154,7 +154,7 @@ class Scrubber:
             self.due_at = now
         else:
             self.due_at = max(now, self.due_at) + max(answer.busy_s, LEAST_COST_S) / self._share
-        if found := [asked.places[index] for index in unpack(answer.bad_pages)]:
+        if found := [asked.places[index] for index in unpack(answer.bad_indices)]:
             self.repair(found, now)
         pages_left = self._requests or self._nodes or (self._released_due and self._released)
         if not asked.in_pass or self._awaits_answer or pages_left:

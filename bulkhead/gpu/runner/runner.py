@@ -201,11 +201,15 @@ class ModelRunner:
         experts = self._experts.report(batch, self.pools) if self._experts else dict
         return SamplerOutput(batch, tokens, pending, report_runs, forward.timer, pooled, experts)
 
-    def verify(self, request: Verify | Transfer, *, by_index: bool = False) -> Callable[[], Packed]:
+    def verify(self, request: Verify | Transfer) -> Callable[[], Packed]:
+        """Queues `find_damage`, and names the bad pages by their numbers in the first group."""
+        bad_indices, pages = self.find_damage(request), np.frombuffer(request.pages[0], np.int32)
+        return lambda: pages[ints(bad_indices())].tobytes()
+
+    def find_damage(self, request: Verify | Transfer) -> Callable[[], Packed]:
         """Queues a check that each KV slot holds what the scheduler believes it does.
 
-        Returns a function that waits for the result: the pages that have a bad slot, by their
-        numbers in the first group, or by their indices in the request.
+        Returns a function that waits for the result: the index of each page that has a bad slot.
         """
         page_size = self._config.limits.page_size
 
@@ -219,9 +223,7 @@ class ModelRunner:
                 at, own = upload(np.stack([held, pages[held]]), self._device)
                 bad[at] |= self._damaged(group, own, tokens[at], starts[at])
         verdicts = Download.start(bad)
-        names = np.frombuffer(request.pages[0], np.int32)
-        names = np.arange(len(names), dtype=np.int32) if by_index else names
-        return lambda: names[verdicts.array()].tobytes()
+        return lambda: np.flatnonzero(verdicts.array()).astype(np.int32).tobytes()
 
     def run_graph_shapes(self, hurried: Hurried = never) -> None:
         """Runs every graph's shape eagerly, unless `hurried` becomes true.

@@ -250,7 +250,7 @@ class SchedulerProcess(Process[ToScheduler]):
     def _note_known_damage(self, message: ToScheduler) -> None:
         log = self.world.damage
         own = [damage for damage in log.all if damage.replica == self.replica]
-        if isinstance(message, Scrubbed) and message.bad_pages:
+        if isinstance(message, Scrubbed) and message.bad_indices:
             for damage in own:
                 damage.known |= not damage.in_weights and damage.found_in == message.ticket
         elif isinstance(message, PeerUp) and message.weights_generation > log.reloads[self.replica]:

@@ -142,7 +142,7 @@ async def test_the_supervisor_hears_of_damage_too_in_case_the_scheduler_dies():
         await tokens_of(scheduler, first_step())
         wrong = Verify([pack(PAGES[:2])], pack([0, 4]), pack([*PROMPT[:-1], 99, -1, -1]))
         scheduler.send(Scrub(0, wrong))
-        assert (await scheduler.expect(Scrubbed)).bad_pages == pack([1])
+        assert (await scheduler.expect(Scrubbed)).bad_indices == pack([1])
         await stage.supervisor.expect(DamageFound)
 
 
