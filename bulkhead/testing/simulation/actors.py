@@ -37,7 +37,7 @@ from bulkhead.messages.requests import (
     Submit,
 )
 from bulkhead.messages.steps import NOT_FINITE, Scrubbed, Step, StepFinished
-from bulkhead.testing.simulation import model
+from bulkhead.testing.simulation import images, model
 from bulkhead.testing.simulation.clients import Client, GatewayCrash
 from bulkhead.testing.simulation.world import QUICK_S, Process, World
 
@@ -152,11 +152,15 @@ class TokenizerProcess(Process[ToTokenizer]):
     def receive(self, message: ToTokenizer) -> None:
         if isinstance(message, Encode):
             assert isinstance(message.prompt, str)
-            tokens = [int(word) for word in message.prompt.split()]
-            if model.CRASHES_TOKENIZER in tokens:
+            tokens = message.tokens or pack(map(int, message.prompt.split()))
+            if model.CRASHES_TOKENIZER in unpack(tokens):
                 self.fault(FaultKind.EXCEPTION, [UNNAMED_CULPRIT])
-            self.send(Role.GATEWAY, Encoded(message.ticket, pack(tokens)))
-        elif isinstance(message, Detokenize | KeepImages):
+            self.world.image_files.update(source.name for source in message.images)
+            decoded = tuple(images.decode(source.url, source.name) for source in message.images)
+            self.send(Role.GATEWAY, Encoded(message.ticket, tokens, images=decoded))
+        elif isinstance(message, KeepImages):  # the real one keeps the others for a while
+            self.world.image_files.intersection_update(message.names)
+        elif isinstance(message, Detokenize):
             raise AssertionError("no simulated client asks for this")
         elif isinstance(message, Generate) and _holds(message.submit, model.CRASHES_TOKENIZER):
             self.fault(FaultKind.EXCEPTION, [UNNAMED_CULPRIT])

@@ -19,7 +19,7 @@ from bulkhead.gateway.core.request import (
 from bulkhead.messages.base import pack, unpack
 from bulkhead.messages.page_key import CacheKey
 from bulkhead.messages.requests import Finish, Output, SamplingParams, TextOptions
-from bulkhead.testing.simulation import model
+from bulkhead.testing.simulation import images, model
 
 Ending: TypeAlias = Literal["completed", "failed", "refused", "cancelled", "outlived the server"]
 
@@ -113,11 +113,15 @@ class Answer:
     tokens: list[int] = attrs.field(factory=list)
     text: str = ""
     finish: Finish | None = None
+    pooled: bytes = b""
 
 
 def expected_answer(
     prompt: Sequence[int], sampling: SamplingParams, stops: Sequence[str]
 ) -> Answer:
+    if not sampling.max_tokens:
+        pooled = pack([model.draw(model.key_values(prompt, sampling), sampling)])
+        return Answer(finish=Finish("length"), pooled=pooled)
     tokens = model.continuation(prompt, sampling)
     for count, token in enumerate(tokens, start=1):
         if token in sampling.stop_token_ids:
@@ -173,8 +177,10 @@ class Client(OutputSink):
     def accepted(self, requests: list[RequestState]) -> None:
         assert self.ending is None and not self.requests, f"{self} was accepted late, or twice"
         self.requests = requests
+        urls = {prompt.name: prompt.image_urls for prompt in self.call.prompts}
         for request in requests:
-            prompt, stops = unpack(request.tokens), request.prompt.text.stop
+            prompt = images.embedded(unpack(request.tokens), urls[request.prompt.name])
+            stops = request.prompt.text.stop
             self._expected.append(expected_answer(prompt, request.sampling, stops))
             self._given.append(Answer())
 
@@ -185,7 +191,7 @@ class Client(OutputSink):
             raise GatewayCrash
         given.tokens += output.tokens
         given.text += output.text
-        given.finish = output.finish
+        given.finish, given.pooled = output.finish, output.pooled
         matches = given.tokens == expected.tokens[: len(given.tokens)]
         assert matches and expected.text.startswith(given.text), f"{self} got wrong tokens: {given}"
 

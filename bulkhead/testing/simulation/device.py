@@ -1,6 +1,6 @@
 """One rank's simulated pools and row tables, and the effect of a step on them."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
 from random import Random
 
 import attrs
@@ -8,10 +8,11 @@ import attrs
 from bulkhead.messages.base import Packed, cdiv, unpack
 from bulkhead.messages.cache_spec import PageLayout, cache_groups, pool_pages
 from bulkhead.messages.config import Config
+from bulkhead.messages.images import Image
 from bulkhead.messages.requests import SamplingParams
 from bulkhead.messages.steps import NOT_FINITE, RESERVED_PAGE, Step, Verify
 from bulkhead.messages.updates import DEFAULT_VERSION
-from bulkhead.testing.simulation import model
+from bulkhead.testing.simulation import images, model
 from bulkhead.testing.simulation.damage import (
     Damage,
     Tainted,
@@ -29,6 +30,7 @@ class Row:
     prompt_length: int
     length: int
     sampling: SamplingParams
+    images: tuple[Image, ...]
 
     def append(self, run: list[int]) -> None:
         """Adds the sampled tokens, unless the step was a chunk in the middle of the prompt."""
@@ -81,7 +83,9 @@ class Rows:
         """Returns each row of the batch, with how many tokens it computes."""
         for new in step.admissions:
             tokens = unpack(new.tokens).tolist()
-            self._rows[new.row] = Row(tokens, new.prompt_length, new.computed, new.sampling)
+            self._rows[new.row] = Row(
+                tokens, new.prompt_length, new.computed, new.sampling, new.images
+            )
             for table, pages in zip(self.tables, new.pages, strict=True):
                 table.pages[new.row] = unpack(pages).tolist()
         for group, triples in enumerate(step.page_edits):
@@ -193,10 +197,18 @@ class Pass:
         self._held = [pool.gather(table.pages[number])[:start] for pool, table in self._pools]
         self._kv_spoiled_from = self._spoiled_from = end
         self.causes = frozenset[Damage]()
+        self._embeddings: dict[int, int] = {}
+        """By position, what the model reads in place of a placeholder."""
         self._positions, self._recurrence = range(start, end), None
         if device.pools[kv:]:
             self._recurrence = Recurrence(device.pools[kv:], rows.tables[kv:], number, start)
             self._right_state = model.recur(0, self._held[0])
+
+    def read_images(self, files: Container[str]) -> None:
+        """As on a real device, an image whose file is gone has features that are not finite."""
+        for image in self.row.images:
+            value = images.embedding(image) if image.path in files else model.OVERFLOW
+            self._embeddings |= dict.fromkeys(images.positions(image), value)
 
     def trace(self, weights: Collection[Damage]) -> None:
         """Finds the damage that the pass reads, which then taints all that it writes."""
@@ -232,7 +244,8 @@ class Pass:
 
     def compute(self, token: int) -> None:
         position = len(self._held[0])
-        value = model.key_value(self._seen_from(position), token, self.row.sampling)
+        embedding = self._embeddings.get(position, token)
+        value = model.key_value(self._seen_from(position), embedding, self.row.sampling)
         if position >= self._kv_spoiled_from:
             value = model.NAN
         if self.causes:

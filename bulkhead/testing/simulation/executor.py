@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from bulkhead.actors.scheduler.released import SLICE_BYTES
 from bulkhead.gpu.lora.rows import RowAdapters
 from bulkhead.gpu.runner.checks import ReportRuns, StepChecker
+from bulkhead.gpu.runner.row_images import RowImages
 from bulkhead.messages.base import Role, pack, unpack
 from bulkhead.messages.cache_spec import cache_groups
 from bulkhead.messages.config import Fallback
@@ -87,7 +88,7 @@ class Executor(Process[ToExecutor]):
         config = spawn.config
         self._checker = StepChecker(config.limits, model.VOCAB_SIZE, cache_groups(config))
         self._adapters = RowAdapters(config) if config.lora else None
-        self._rows = Rows(config)
+        self._images, self._rows = RowImages(config), Rows(config)
         self._transfers = Transfers(world, device.pools, device.host if config.tiers else None)
         self._broken = world.scenario.broken_fallback in config.fallbacks()
         self._jobs: deque[Job] = deque()
@@ -187,6 +188,10 @@ class Executor(Process[ToExecutor]):
         batch = self._rows.apply(step)
         passes = [Pass(self.device, self._rows, row, count) for row, count in batch]
         assert not self.device.half_loaded, "a step runs on weights that are half loaded"
+        for forward, (_, count) in zip(passes, batch, strict=True):
+            forward.read_images(world.image_files)
+            is_whole = count == len(forward.row.tokens)
+            assert is_whole or not self.config.model.needs_whole_inputs, "an input is cut"
         for forward in passes if world.damage.all else ():
             forward.trace(self.device.weights.values())
             stale = forward.causes & world.damage.known_at(step)
@@ -230,6 +235,7 @@ class Executor(Process[ToExecutor]):
             runs=pack(lengths),
             busy_s=busy_s if self.world.scenario.round_cost else 0.0,
             late_masks=late,
+            pooled=pack(tokens) if self.config.model.pooling else b"",
         )
         self._answer(result)
 
@@ -299,6 +305,11 @@ class Executor(Process[ToExecutor]):
     def _check(self, step: Step) -> ReportRuns | None:
         """Runs the real executor's host check, as the step arrives."""
         batch, _ = self._checker.check(step, [pool.pages for pool in self.device.pools])
+        self._images.admit(step.admissions)
+        for span in self._images.locate(batch).image_spans if self._images.in_use else ():
+            self.world.note(
+                "whole image" if span.length == span.image.tokens else "part of an image"
+            )
         if self._adapters:
             held = self._adapters.digests.copy()
             self.world.seen["adapter evicted"] += any(held[s] for s in self._adapters.apply(step))

@@ -14,7 +14,9 @@ POISON, TRAP, OVERFLOW, *CRASHES_OTHER_ACTORS = range(ORDINARY_TOKENS, ORDINARY_
 injected, TRAP faults the step that computes it, OVERFLOW has KV that is not finite, and the last
 two crash the actor that they name."""
 CRASHES_TOKENIZER, CRASHES_SCHEDULER, CRASHES_GATEWAY = CRASHES_OTHER_ACTORS
-VOCAB_SIZE = ORDINARY_TOKENS + 6
+PLACEHOLDER = ORDINARY_TOKENS + 6
+"""The token that a row of an image's features replaces."""
+VOCAB_SIZE = PLACEHOLDER + 1
 DEADLY = frozenset({POISON, TRAP, *CRASHES_OTHER_ACTORS})
 
 NAN = -1

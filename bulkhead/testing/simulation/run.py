@@ -19,6 +19,8 @@ from bulkhead.testing.simulation.scenario import (
     FIRST_RECURRENT_SEED,
     FIRST_SCRUBBED_SEED,
     FIRST_TRAINED_SEED,
+    IMAGE_SEEDS,
+    POOLING_SEEDS,
     STRESS_EVERY,
     Scenario,
 )
@@ -50,8 +52,12 @@ def simulate(
         scenario = scenario.with_recurrence(rng)
     if scrubbed:
         scenario = scenario.with_scrubber(rng)
-    if seed >= FIRST_LORA_SEED:
+    if seed in POOLING_SEEDS:
+        scenario = scenario.with_pooling(rng)
+    elif seed >= FIRST_LORA_SEED:
         scenario = scenario.with_adapters(rng)
+    if seed in IMAGE_SEEDS:
+        scenario = scenario.with_images(rng)
     if seed >= FIRST_TRAINED_SEED:
         scenario = scenario.with_trainer(rng)
     world = World(scenario, rng, trace)

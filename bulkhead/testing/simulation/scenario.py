@@ -6,6 +6,7 @@ from typing import Self, get_args
 import attrs
 from msgspec.structs import replace
 
+from bulkhead.messages.base import pack
 from bulkhead.messages.config import (
     Config,
     Fallback,
@@ -16,9 +17,11 @@ from bulkhead.messages.config import (
     WritePolicy,
 )
 from bulkhead.messages.lora import Adapter, LoraConfig
-from bulkhead.messages.model import LocalAttention
+from bulkhead.messages.model import LocalAttention, PoolingMode, PoolingSpec, VisionSpec
 from bulkhead.messages.parallelism import Parallelism
+from bulkhead.messages.requests import SamplingParams
 from bulkhead.testing.configs import make_config, toy_model
+from bulkhead.testing.simulation import images, model
 from bulkhead.testing.simulation.clients import Call, Traffic
 from bulkhead.testing.simulation.faults import (
     RESTORE_FEATURES,
@@ -54,6 +57,12 @@ FIRST_SCRUBBED_SEED = 5_000_000
 
 FIRST_LORA_SEED = 6_000_000
 """From this seed on, requests also have more LoRA adapters than the device has slots."""
+
+IMAGE_SEEDS = range(7_000_000, 8_000_000)
+"""In these, the prompts also have images."""
+
+POOLING_SEEDS = range(8_000_000, 9_000_000)
+"""In these, the model embeds its inputs, and so has neither adapters nor drafts."""
 
 FIRST_TRAINED_SEED = 9_000_000
 """From this seed on, a trainer also pauses, updates the weights and borrows the device."""
@@ -202,6 +211,60 @@ class Scenario:
 
         config = replace(self.config, lora=LoraConfig(slots=rng.randint(1, 2), max_rank=1))
         return attrs.evolve(self, config=config, calls=[*map(adapted, self.calls)])
+
+    def with_images(self, rng: Random) -> Self:
+        config, bidirectional = self.config, rng.random() < 0.5
+        most = images.MOST_TOKENS
+        if bidirectional:  # the server refuses to start unless an image fits in a step
+            most = min(most, config.limits.prefill_tokens)
+        vision = VisionSpec(
+            family="",
+            prefixes=(),
+            token_id=model.PLACEHOLDER,
+            max_tokens=most,
+            patches_per_token=1,
+            width=1,
+            depth=1,
+            bidirectional="all" if bidirectional else None,
+        )
+
+        def illustrated(call: Call) -> Call:
+            drawn = [images.insert_images(rng, tokens, most) for tokens in call.tokens]
+            prompts = [
+                attrs.evolve(prompt, source=pack(tokens), image_urls=urls) if urls else prompt
+                for prompt, (tokens, urls) in zip(call.prompts, drawn, strict=True)
+            ]
+            return attrs.evolve(call, prompts=prompts, tokens=[tokens for tokens, _ in drawn])
+
+        config = replace(config, model=replace(config.model, vision=vision))
+        return attrs.evolve(self, config=config, calls=[*map(illustrated, self.calls)])
+
+    def with_pooling(self, rng: Random) -> Self:
+        mode: PoolingMode = rng.choice(["lasttoken", "mean"])
+        config, pooling = self.config, PoolingSpec(task="embed", modes=(mode,), width=1)
+        config = replace(
+            config,
+            model=replace(config.model, pooling=pooling),
+            limits=replace(config.limits, num_draft_tokens=1),
+            speculation=None,
+        )
+        if pooling.needs_whole_inputs:
+            longest = max(config.limits.prefill_tokens, config.limits.context_length)
+            config = replace(
+                config,
+                limits=replace(config.limits, prefill_tokens=longest),
+                scheduler=replace(config.scheduler, prefix_cache=False),
+                tiers=None,
+            )
+
+        def embedding(call: Call) -> Call:
+            prompts = [
+                attrs.evolve(each, sampling=SamplingParams(0, seed=each.sampling.seed), choices=1)
+                for each in call.prompts
+            ]
+            return attrs.evolve(call, prompts=prompts)
+
+        return attrs.evolve(self, config=config, calls=[*map(embedding, self.calls)])
 
     def with_trainer(self, rng: Random) -> Self:
         faults = [draw_update_fault(rng) for _ in range(rng.randint(0, 3))] + self.faults

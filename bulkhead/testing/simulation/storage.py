@@ -28,7 +28,7 @@ from bulkhead.messages.tiers import (
     Probe,
     Probed,
 )
-from bulkhead.testing.simulation import model
+from bulkhead.testing.simulation import images, model
 from bulkhead.testing.simulation.damage import Tainted, causes_of
 from bulkhead.testing.simulation.memory import Memory, Page
 from bulkhead.testing.simulation.scenario import Scenario
@@ -46,11 +46,12 @@ class Backend:
         for call in scenario.calls:
             for prompt, asked in zip(call.prompts, call.tokens, strict=True):
                 known = rng.random() < scenario.stored_share  # from another server
+                inputs = images.embedded(asked, prompt.image_urls)
+                cache_key = prompt.cache_key.with_images(map(images.decode, prompt.image_urls))
                 for sampling in model.choices(prompt.sampling, prompt.choices):
-                    tokens = asked + model.continuation(asked, sampling)
-                    chain = _chain(
-                        tokens, model.key_values(tokens, sampling), prompt.cache_key, layout
-                    )
+                    output = model.continuation(inputs, sampling)
+                    values = model.key_values(inputs + output, sampling)
+                    chain = _chain(asked + output, values, cache_key, layout)
                     self.right |= chain
                     sparse = [key for key in map(snapshot_key, chain) if key in chain]
                     absent = {key for key in sparse if rng.random() < 0.6}

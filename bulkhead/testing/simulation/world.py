@@ -62,6 +62,7 @@ class World:
     damage: DamageLog = attrs.field(factory=DamageLog)
     folders: set[str] = attrs.field(factory=lambda: {DEFAULT_VERSION})
     """The weights that are on disk."""
+    image_files: set[str] = attrs.field(factory=set)
     held_by_trainer_s: float = 0.0
     """How long the server was paused or needed an update. Only the trainer can end either."""
     _order: "itertools.count[int]" = attrs.field(factory=itertools.count)
