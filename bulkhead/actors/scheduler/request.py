@@ -201,7 +201,7 @@ class Request:
     def mark_suspect(self) -> Involved:
         """Records that an executor has died with work of this request in flight."""
         scheduled, fault, submit = self.num_scheduled_tokens, self.fault, self.submit
-        if scheduled < len(self.tokens):
+        if scheduled < len(self.tokens) or not submit.sampling.max_tokens:  # no token was due
             lost = _progress(len(self.tokens), scheduled)
         else:
             lost = _progress(min(scheduled + 1, self.final_length), 0)

@@ -171,6 +171,17 @@ def test_a_prefix_hit_is_not_progress():
     assert driver.kill_executor().requests[0].reached < before.goal
 
 
+@pytest.mark.parametrize("max_tokens", [0, 1])
+def test_an_earlier_chunk_does_not_clear_a_prompt_whose_last_was_in_flight(max_tokens):
+    driver = Driver(prefill_tokens=4, steps_in_flight=2)
+    driver.tell(request(1, prompt(10, 7), max_tokens))
+    assert driver.batches == [{1: 4}, {1: 3}]
+    [before] = driver.take_over().requests
+    driver.finish()
+    [after] = driver.kill_executor().requests
+    assert before.reached < after.reached < before.goal
+
+
 def test_a_conviction_ends_the_request_and_its_copies():
     driver = Driver(max_running_requests=1)
     marks = {1: "bad", 2: "good", 3: "bad"}
