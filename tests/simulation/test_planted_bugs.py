@@ -40,6 +40,7 @@ from bulkhead.actors.tokenizer.output_processor import OutputProcessor
 from bulkhead.gateway.core.dispatch import Dispatcher
 from bulkhead.gateway.core.history import Produced
 from bulkhead.gateway.core.ledger import Ledger
+from bulkhead.gateway.core.request import RequestState
 from bulkhead.gateway.core.takeover import Takeover
 from bulkhead.messages.base import Role, pack
 from bulkhead.messages.faults import Faulted
@@ -54,6 +55,8 @@ from bulkhead.testing.simulation.scenario import (
     FIRST_RECURRENT_SEED,
     FIRST_SCRUBBED_SEED,
     FIRST_TRAINED_SEED,
+    IMAGE_SEEDS,
+    POOLING_SEEDS,
     STRESS_EVERY,
 )
 
@@ -77,6 +80,7 @@ RECURRENT = Runs(range(FIRST_RECURRENT_SEED, FIRST_RECURRENT_SEED + 2000))
 RECURRENT_DRAFTS = Runs(RECURRENT.seeds, {"DRAFT_SHARE": 1})
 SCRUBBED = Runs(range(FIRST_SCRUBBED_SEED, FIRST_SCRUBBED_SEED + 3000))
 SCRUBBED_STRESS = Runs(SCRUBBED.seeds[::STRESS_EVERY])
+IMAGES, POOLING = Runs(IMAGE_SEEDS[:2000]), Runs(POOLING_SEEDS[:2000])
 TRAINED = Runs(range(FIRST_TRAINED_SEED, FIRST_TRAINED_SEED + 3000))
 TRAINED_STRESS = Runs(TRAINED.seeds[::STRESS_EVERY])
 
@@ -209,7 +213,7 @@ def free_a_window_page_that_is_being_offloaded(monkeypatch):
     wrap(monkeypatch, SlidingWindowGroup, "detach", detach)
 
 
-@bug(STRESS, 0, "an offload conflict on page")
+@bug(STRESS, 1616, "an offload conflict on page")
 def free_a_page_that_is_being_offloaded(monkeypatch):
     monkeypatch.setattr(PagePool, "release", lambda pool, page: pool.free.append(page))
 
@@ -545,7 +549,7 @@ def let_a_load_overtake_a_scrub(monkeypatch):
     monkeypatch.setattr(executor, "takewhile", lambda _, jobs: jobs)
 
 
-@bug(SCRUBBED, 5_000_087, "damaged page is never found")
+@bug(SCRUBBED, 5_000_035, "damaged page is never found")
 def scrub_only_the_running_requests(monkeypatch):
     monkeypatch.setattr(Scrubber, "_slice_of_cache", lambda self: self._nodes.clear())
 
@@ -638,6 +642,33 @@ def end_a_drain_when_its_gateway_dies(monkeypatch):
         return no_gateway or original(shutdown, now)
 
     wrap(monkeypatch, ShutdownSequence, "_waited_enough", waited_enough)
+
+
+@bug(IMAGES, 7_000_000, "wrong tokens|a wrong page")
+def leave_an_images_content_out_of_the_page_key(monkeypatch):
+    monkeypatch.setattr(CacheKey, "with_images", lambda key, images: key)
+
+
+@bug(IMAGES, 7_000_003, "ends inside an image")
+def end_a_chunk_inside_a_bidirectional_image(monkeypatch):
+    monkeypatch.setattr(planner, "run_around", lambda images, position: None)
+
+
+@bug(IMAGES, 7_000_005, "not finite")
+def keep_no_pixels_for_a_prompt_that_is_being_encoded(monkeypatch):
+    def image_files(request):
+        return [image.path for image in request.images]
+
+    monkeypatch.setattr(RequestState, "image_files", property(image_files))
+
+
+@bug(POOLING, 8_000_070, "an input is cut")
+def cut_an_input_that_is_pooled_whole(monkeypatch):
+    def init(original, planner, *arguments):
+        original(planner, *arguments)
+        planner._whole_inputs = False
+
+    wrap(monkeypatch, Planner, "__init__", init)
 
 
 @bug(TRAINED, 9_000_007, "KV of other weights")

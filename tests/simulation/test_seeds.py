@@ -124,6 +124,16 @@ def test_seeds_hold_with_more_adapters_than_slots():
     assert seen["adapter evicted"] > 20 and seen["client: completed"] > 120
 
 
+def test_seeds_hold_with_images():
+    seen = sum(map(simulate, scenario.IMAGE_SEEDS[:20]), Counter())
+    assert all(seen[path] for path in ["whole image", "part of an image", "hit: host"])
+
+
+def test_seeds_hold_with_a_model_that_embeds():
+    seen = sum(map(simulate, scenario.POOLING_SEEDS[:30]), Counter())
+    assert seen["client: completed"] > 60 and seen["client: convicted"] and seen["hit: device"]
+
+
 def test_seeds_hold_with_a_trainer():
     seen, first = Counter(), scenario.FIRST_TRAINED_SEED
     for seed in range(first, first + 1000):
