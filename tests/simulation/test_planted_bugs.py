@@ -81,6 +81,7 @@ RECURRENT_DRAFTS = Runs(RECURRENT.seeds, {"DRAFT_SHARE": 1})
 SCRUBBED = Runs(range(FIRST_SCRUBBED_SEED, FIRST_SCRUBBED_SEED + 3000))
 SCRUBBED_STRESS = Runs(SCRUBBED.seeds[::STRESS_EVERY])
 IMAGES, POOLING = Runs(IMAGE_SEEDS[:2000]), Runs(POOLING_SEEDS[:2000])
+IMAGES_DRAFTS = Runs(IMAGES.seeds, {"DRAFT_SHARE": 1})
 TRAINED = Runs(range(FIRST_TRAINED_SEED, FIRST_TRAINED_SEED + 3000))
 TRAINED_STRESS = Runs(TRAINED.seeds[::STRESS_EVERY])
 
@@ -654,12 +655,25 @@ def end_a_chunk_inside_a_bidirectional_image(monkeypatch):
     monkeypatch.setattr(planner, "run_around", lambda images, position: None)
 
 
-@bug(IMAGES, 7_000_005, "not finite")
+@bug(IMAGES, 7_000_020, "not finite")
 def keep_no_pixels_for_a_prompt_that_is_being_encoded(monkeypatch):
     def image_files(request):
         return [image.path for image in request.images]
 
     monkeypatch.setattr(RequestState, "image_files", property(image_files))
+
+
+@bug(IMAGES, 7_000_005, "got .*, not")
+def take_a_prompt_that_is_to_be_scored_from_the_cache(monkeypatch):
+    monkeypatch.setattr(Request, "reusable_tokens", property(lambda r: len(r.tokens) - 1))
+
+
+@bug(IMAGES_DRAFTS, 7_000_000, "got .*, not")
+def report_the_experts_of_rejected_drafts(monkeypatch):
+    def emit(original, commit, request, run, logprobs, drafted):
+        original(commit, request, run, logprobs, len(run) - 1)
+
+    wrap(monkeypatch, Commit, "_emit", emit)
 
 
 @bug(POOLING, 8_000_070, "an input is cut")

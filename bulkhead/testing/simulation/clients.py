@@ -114,14 +114,31 @@ class Answer:
     text: str = ""
     finish: Finish | None = None
     pooled: bytes = b""
+    prompt_logprobs: bytes = b""
+    logprobs: bytes = b""
+    routed_experts: bytes = b""
 
 
 def expected_answer(
-    prompt: Sequence[int], sampling: SamplingParams, stops: Sequence[str]
+    prompt: list[int], sampling: SamplingParams, stops: Sequence[str], *, pooling: bool
 ) -> Answer:
-    if not sampling.max_tokens:
-        pooled = pack([model.draw(model.key_values(prompt, sampling), sampling)])
-        return Answer(finish=Finish("length"), pooled=pooled)
+    answer = _expected_text(prompt, sampling, stops)
+    if not (pooling or sampling.logprobs or sampling.routed_experts_from is not None):
+        return answer
+    values = model.key_values(prompt + answer.tokens, sampling)
+    if pooling:
+        answer.pooled = pack([model.draw(values, sampling)])
+    if options := sampling.logprobs:
+        answer.logprobs = model.records(values[len(prompt) - 1 : -1])
+        if options.prompt_from:
+            scored = values[options.prompt_from - 1 : len(prompt) - 1]
+            answer.prompt_logprobs = model.records(scored)
+    if (first := sampling.routed_experts_from) is not None:
+        answer.routed_experts = model.records(values[first:-1])
+    return answer
+
+
+def _expected_text(prompt: Sequence[int], sampling: SamplingParams, stops: Sequence[str]) -> Answer:
     tokens = model.continuation(prompt, sampling)
     for count, token in enumerate(tokens, start=1):
         if token in sampling.stop_token_ids:
@@ -180,8 +197,8 @@ class Client(OutputSink):
         urls = {prompt.name: prompt.image_urls for prompt in self.call.prompts}
         for request in requests:
             prompt = images.embedded(unpack(request.tokens), urls[request.prompt.name])
-            stops = request.prompt.text.stop
-            self._expected.append(expected_answer(prompt, request.sampling, stops))
+            stops, pooling = request.prompt.text.stop, request.prompt.pooling is not None
+            self._expected.append(expected_answer(prompt, request.sampling, stops, pooling=pooling))
             self._given.append(Answer())
 
     def produced(self, request: RequestState, output: Output) -> None:
@@ -192,6 +209,12 @@ class Client(OutputSink):
         given.tokens += output.tokens
         given.text += output.text
         given.finish, given.pooled = output.finish, output.pooled
+        if output.prompt_logprobs:
+            given.prompt_logprobs += output.prompt_logprobs.values
+        if output.logprobs:
+            given.logprobs += output.logprobs.values
+        if output.finish:  # a reply leaves out the records past its last token
+            given.routed_experts = bytes(request.routed_experts[: len(expected.routed_experts)])
         matches = given.tokens == expected.tokens[: len(given.tokens)]
         assert matches and expected.text.startswith(given.text), f"{self} got wrong tokens: {given}"
 

@@ -8,9 +8,8 @@ import attrs
 from bulkhead.messages.base import Packed, cdiv, unpack
 from bulkhead.messages.cache_spec import PageLayout, cache_groups, pool_pages
 from bulkhead.messages.config import Config
-from bulkhead.messages.images import Image
 from bulkhead.messages.requests import SamplingParams
-from bulkhead.messages.steps import NOT_FINITE, RESERVED_PAGE, Step, Verify
+from bulkhead.messages.steps import NOT_FINITE, RESERVED_PAGE, Admission, Step, Verify
 from bulkhead.messages.updates import DEFAULT_VERSION
 from bulkhead.testing.simulation import images, model
 from bulkhead.testing.simulation.damage import (
@@ -26,11 +25,21 @@ from bulkhead.testing.simulation.memory import Memory, checksum
 
 @attrs.define
 class Row:
+    admission: Admission
     tokens: list[int]
-    prompt_length: int
     length: int
-    sampling: SamplingParams
-    images: tuple[Image, ...]
+
+    @property
+    def sampling(self) -> SamplingParams:
+        return self.admission.sampling
+
+    @property
+    def prompt_length(self) -> int:
+        return self.admission.prompt_length
+
+    @property
+    def num_admitted(self) -> int:
+        return len(unpack(self.admission.tokens))
 
     def append(self, run: list[int]) -> None:
         """Adds the sampled tokens, unless the step was a chunk in the middle of the prompt."""
@@ -82,10 +91,7 @@ class Rows:
     def apply(self, step: Step) -> list[tuple[int, int]]:
         """Returns each row of the batch, with how many tokens it computes."""
         for new in step.admissions:
-            tokens = unpack(new.tokens).tolist()
-            self._rows[new.row] = Row(
-                tokens, new.prompt_length, new.computed, new.sampling, new.images
-            )
+            self._rows[new.row] = Row(new, unpack(new.tokens).tolist(), new.computed)
             for table, pages in zip(self.tables, new.pages, strict=True):
                 table.pages[new.row] = unpack(pages).tolist()
         for group, triples in enumerate(step.page_edits):
@@ -199,14 +205,19 @@ class Pass:
         self.causes = frozenset[Damage]()
         self._embeddings: dict[int, int] = {}
         """By position, what the model reads in place of a placeholder."""
-        self._positions, self._recurrence = range(start, end), None
+        self.positions, self._recurrence = range(start, end), None
         if device.pools[kv:]:
             self._recurrence = Recurrence(device.pools[kv:], rows.tables[kv:], number, start)
             self._right_state = model.recur(0, self._held[0])
 
+    @property
+    def key_values(self) -> list[int]:
+        """The KV of every position so far."""
+        return self._held[0]
+
     def read_images(self, files: Container[str]) -> None:
         """As on a real device, an image whose file is gone has features that are not finite."""
-        for image in self.row.images:
+        for image in self.row.admission.images:
             value = images.embedding(image) if image.path in files else model.OVERFLOW
             self._embeddings |= dict.fromkeys(images.positions(image), value)
 
@@ -232,7 +243,7 @@ class Pass:
     def tear(self) -> None:
         """Leaves all the recurrent state that the pass would write half written."""
         if self._recurrence:
-            for position in self._positions:
+            for position in self.positions:
                 for pool, slot in self._recurrence.written(position):
                     pool.values[slot] = model.TORN
 

@@ -51,7 +51,7 @@ from bulkhead.messages.steps import (
 )
 from bulkhead.messages.tiers import DamageFound
 from bulkhead.messages.updates import DEFAULT_VERSION, WeightsOrder
-from bulkhead.testing.simulation import model
+from bulkhead.testing.simulation import by_position, model
 from bulkhead.testing.simulation.damage import broken_by
 from bulkhead.testing.simulation.device import Device, Pass, Row, Rows
 from bulkhead.testing.simulation.group import JOB_S, Group, Runs
@@ -72,7 +72,8 @@ class Job:
     scheduler: int
     report_runs: ReportRuns | None
     bad_pages: bytes = b""
-    begun: bool = False
+    passes: list[Pass] = attrs.field(factory=list)
+    """A step's, once it has begun."""
     load_is_due: bool = False
     """The step has a load, which waits for the scrubs before it."""
 
@@ -180,13 +181,12 @@ class Executor(Process[ToExecutor]):
 
     def begin(self, step: Step) -> list[Pass]:
         job, world = self._jobs[0], self.world
-        job.begun = True
         job.bad_pages = b"".join(map(self._transfers.finish_load, job.awaited))
         if job.bad_pages:
             world.note("bad pages loaded")
         self._take_matchers(step)
         batch = self._rows.apply(step)
-        passes = [Pass(self.device, self._rows, row, count) for row, count in batch]
+        job.passes = passes = [Pass(self.device, self._rows, row, count) for row, count in batch]
         assert not self.device.half_loaded, "a step runs on weights that are half loaded"
         for forward, (_, count) in zip(passes, batch, strict=True):
             forward.read_images(world.image_files)
@@ -237,7 +237,7 @@ class Executor(Process[ToExecutor]):
             late_masks=late,
             pooled=pack(tokens) if self.config.model.pooling else b"",
         )
-        self._answer(result)
+        self._answer(self._with_positions(result, job.passes, runs or []))
 
     def fault(self, kind: FaultKind, culprits: Iterable[tuple[int, int]] = ()) -> None:
         if self.running:
@@ -257,7 +257,7 @@ class Executor(Process[ToExecutor]):
         if self.has_context:
             self.device.writer = None
             self._transfers.stop()
-            if (step := self.step) and self.config.model.recurrence and not self._jobs[0].begun:
+            if (step := self.step) and self.config.model.recurrence and not self._jobs[0].passes:
                 self.world.note("state torn")
                 for row, count in self._rows.apply(step):
                     Pass(self.device, self._rows, row, count).tear()
@@ -301,6 +301,14 @@ class Executor(Process[ToExecutor]):
                 self.world.note("late mask")
                 late.append(index)
         return late
+
+    def _with_positions(self, result: StepFinished, passes: list[Pass], runs: Runs) -> StepFinished:
+        for index, (forward, run) in enumerate(zip(passes, runs, strict=False)):
+            result.logprobs.extend(by_position.logprobs_of(index, forward, run))
+        if self.config.shard.part == 0:
+            records = enumerate(map(by_position.routed_experts_of, passes))
+            result.routed_experts.update((index, own) for index, own in records if own)
+        return result
 
     def _check(self, step: Step) -> ReportRuns | None:
         """Runs the real executor's host check, as the step arrives."""

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 import attrs
 from msgspec.structs import replace
 
+from bulkhead.messages.base import pack
 from bulkhead.messages.requests import SamplingParams
 from bulkhead.messages.steps import NOT_FINITE
 
@@ -89,6 +90,11 @@ def continuation(prompt: Sequence[int], sampling: SamplingParams) -> list[int]:
         output.append(token := draw(context, sampling))
         context.append(key_value(context, token, sampling))
     return output
+
+
+def records(values: Iterable[int]) -> bytes:
+    """Stands for the logprobs, or the routed experts, of the positions that have this KV."""
+    return pack(value % 2**31 for value in values)
 
 
 def spell(tokens: Sequence[int]) -> str:

@@ -57,7 +57,7 @@ def simulate(
     elif seed >= FIRST_LORA_SEED:
         scenario = scenario.with_adapters(rng)
     if seed in IMAGE_SEEDS:
-        scenario = scenario.with_images(rng)
+        scenario = scenario.with_images(rng).with_scoring(rng)
     if seed >= FIRST_TRAINED_SEED:
         scenario = scenario.with_trainer(rng)
     world = World(scenario, rng, trace)

@@ -1,11 +1,13 @@
 """What a seed decides in advance: the configuration, the clients' calls and the faults."""
 
+from collections.abc import Callable
 from random import Random
 from typing import Self, get_args
 
 import attrs
 from msgspec.structs import replace
 
+from bulkhead.gateway.core.request import PromptInput
 from bulkhead.messages.base import pack
 from bulkhead.messages.config import (
     Config,
@@ -19,7 +21,7 @@ from bulkhead.messages.config import (
 from bulkhead.messages.lora import Adapter, LoraConfig
 from bulkhead.messages.model import LocalAttention, PoolingMode, PoolingSpec, VisionSpec
 from bulkhead.messages.parallelism import Parallelism
-from bulkhead.messages.requests import SamplingParams
+from bulkhead.messages.requests import LogprobOptions, PoolingInput, SamplingParams
 from bulkhead.testing.configs import make_config, toy_model
 from bulkhead.testing.simulation import images, model
 from bulkhead.testing.simulation.clients import Call, Traffic
@@ -59,7 +61,7 @@ FIRST_LORA_SEED = 6_000_000
 """From this seed on, requests also have more LoRA adapters than the device has slots."""
 
 IMAGE_SEEDS = range(7_000_000, 8_000_000)
-"""In these, the prompts also have images."""
+"""In these, requests also have images, and ask for logprobs and routed experts."""
 
 POOLING_SEEDS = range(8_000_000, 9_000_000)
 """In these, the model embeds its inputs, and so has neither adapters nor drafts."""
@@ -205,12 +207,11 @@ class Scenario:
         """They change no KV. The ranks' real check shows whether each row finds its own."""
         adapters = [None, *(Adapter(bytes([number]), "") for number in range(4))]
 
-        def adapted(call: Call) -> Call:
-            prompts = [attrs.evolve(each, adapter=rng.choice(adapters)) for each in call.prompts]
-            return attrs.evolve(call, prompts=prompts)
+        def adapted(prompt: PromptInput, _: list[int]) -> PromptInput:
+            return attrs.evolve(prompt, adapter=rng.choice(adapters))
 
         config = replace(self.config, lora=LoraConfig(slots=rng.randint(1, 2), max_rank=1))
-        return attrs.evolve(self, config=config, calls=[*map(adapted, self.calls)])
+        return attrs.evolve(self._with_prompts(adapted), config=config)
 
     def with_images(self, rng: Random) -> Self:
         config, bidirectional = self.config, rng.random() < 0.5
@@ -257,14 +258,27 @@ class Scenario:
                 tiers=None,
             )
 
-        def embedding(call: Call) -> Call:
-            prompts = [
-                attrs.evolve(each, sampling=SamplingParams(0, seed=each.sampling.seed), choices=1)
-                for each in call.prompts
-            ]
-            return attrs.evolve(call, prompts=prompts)
+        def embedding(prompt: PromptInput, _: list[int]) -> PromptInput:
+            sampling = SamplingParams(0, seed=prompt.sampling.seed)
+            return attrs.evolve(prompt, sampling=sampling, choices=1, pooling=PoolingInput())
 
-        return attrs.evolve(self, config=config, calls=[*map(embedding, self.calls)])
+        return attrs.evolve(self._with_prompts(embedding), config=config)
+
+    def with_scoring(self, rng: Random) -> Self:
+        """Requests ask for logprobs and routed experts, and some for no token."""
+
+        def scored(prompt: PromptInput, tokens: list[int]) -> PromptInput:
+            first, sampling = rng.randint(1, len(tokens)), prompt.sampling
+            options = [None, LogprobOptions(), *[LogprobOptions(prompt_from=first)] * 2]
+            sampling = replace(
+                sampling,
+                logprobs=rng.choice(options),
+                routed_experts_from=rng.choice([None, 0, first]),
+                max_tokens=sampling.max_tokens * (rng.random() < 0.8),
+            )
+            return attrs.evolve(prompt, sampling=sampling)
+
+        return self._with_prompts(scored)
 
     def with_trainer(self, rng: Random) -> Self:
         faults = [draw_update_fault(rng) for _ in range(rng.randint(0, 3))] + self.faults
@@ -282,6 +296,13 @@ class Scenario:
             executor=replace(config.executor, max_snapshots=rng.choice([3, 4, 6, 10, None])),
         )
         return attrs.evolve(self, config=config)
+
+    def _with_prompts(self, change: Callable[[PromptInput, list[int]], PromptInput]) -> Self:
+        calls = [
+            attrs.evolve(call, prompts=[*map(change, call.prompts, call.tokens)])
+            for call in self.calls
+        ]
+        return attrs.evolve(self, calls=calls)
 
 
 def _config(rng: Random, context: int) -> Config:
