@@ -26,7 +26,7 @@ SLICE_PAGES = 2048
 """The scheduler takes about a millisecond to describe this many pages."""
 
 RESERVE_SLICES = 0.5
-"""The free pages that are kept in reserve must fit in one slice, beside those released meanwhile."""
+"""The reserve of free pages must fit in one slice, beside the pages that are released meanwhile."""
 
 
 def place_of(request: Request, index: int) -> Place:
