@@ -112,7 +112,7 @@ class Requests:
 
 def generation(fields: Fields, models: ServedModels) -> Requests:
     """Takes `/generate`'s fields. Raises `ValueError`."""
-    fields = _plain(fields)
+    fields = plain(fields)
     source = "text" if fields.get("input_ids") is None else "input_ids"
     given = fields.get(source)
     if not isinstance(given, list | tuple) or any(isinstance(item, int) for item in given):
@@ -122,7 +122,7 @@ def generation(fields: Fields, models: ServedModels) -> Requests:
 
 def conversations(fields: Fields, models: ServedModels) -> Requests:
     """Takes the fields of a chat completion, and `sampling_params`. Raises `ValueError`."""
-    fields = _plain(fields)
+    fields = plain(fields)
     given = fields["messages"]
     if not isinstance(given, list | tuple) or any(isinstance(item, dict) for item in given):
         return _single(fields, models)
@@ -133,24 +133,29 @@ def conversations(fields: Fields, models: ServedModels) -> Requests:
     return _batch(singles, fields, models)
 
 
-def check_shared(shared: Fields, models: ServedModels) -> None:
-    """Raises `ValueError` for settings that would fail every prompt and every conversation."""
-    if isinstance(parse(shared | {"messages": [{"role": "user"}]}, models).call, HttpError):
-        _checked(parse(shared | {"text": ""}, models))
+def from_items(items: Iterable[object], shared: Fields, models: ServedModels) -> Iterator[Request]:
+    """Parses each item as it is read. Raises `ValueError` at once if `shared` would fail all."""
+    shared = plain(shared)
+    if isinstance(_parse(shared | {"messages": [{"role": "user"}]}, models).call, HttpError):
+        _checked(_parse(shared | {"text": ""}, models))
+    return (_from_item(item, shared, models) for item in items)
 
 
-def from_item(item: object, shared: Fields, models: ServedModels) -> Request:
+def _from_item(item: object, shared: Fields, models: ServedModels) -> Request:
     """Takes a text, token ids, or a mapping of fields, whose settings override the shared ones."""
     if not isinstance(item, Mapping):
-        return parse(shared | {"text" if isinstance(item, str) else "input_ids": item}, models)
-    fields = shared | dict(item)
-    if isinstance(own := item.get("sampling_params"), Mapping):
-        fields["sampling_params"] = {**(shared.get("sampling_params") or {}), **own}
-    return parse(fields | {"stream": False}, models)
+        item = {"text" if isinstance(item, str) else "input_ids": item}
+    try:
+        own = plain(dict(item))
+    except ValueError as error:
+        return Request(HttpError(HTTPStatus.BAD_REQUEST, str(error)), "messages" in item)
+    if isinstance(settings := own.get("sampling_params"), dict):
+        own["sampling_params"] = (shared.get("sampling_params") or {}) | settings
+    return _parse(shared | own | {"stream": False}, models)
 
 
-def parse(fields: Fields, models: ServedModels) -> Request:
-    """Parses a conversation if `fields` has `messages`, and otherwise a prompt."""
+def _parse(fields: Fields, models: ServedModels) -> Request:
+    """Parses plain fields, as a conversation if they have `messages`, and otherwise as a prompt."""
     is_chat = "messages" in fields
     try:
         fields = as_body(fields)
@@ -176,14 +181,14 @@ def _checked(request: Request, place: str = "") -> Request:
 
 
 def _single(fields: Fields, models: ServedModels) -> Requests:
-    return Requests([_checked(parse(fields, models))], False, bool(fields.get("stream")))
+    return Requests([_checked(_parse(fields, models))], False, bool(fields.get("stream")))
 
 
 def _batch(singles: Iterable[Fields], whole: Fields, models: ServedModels) -> Requests:
     """As on `/generate`, one `rid` names the whole batch, and its members are numbered."""
     members, rid = [], whole.get("rid")
     for index, fields in enumerate(singles):
-        member = _checked(parse(fields, models), f"prompt {index}: ")
+        member = _checked(_parse(fields, models), f"prompt {index}: ")
         if rid and isinstance(rid, str) and isinstance(call := member.call, Call):
             call.prompts[0] = attrs.evolve(call.prompts[0], name=f"{rid}_{index}", batch=rid)
         members.append(member)
@@ -203,9 +208,9 @@ def _split(fields: Fields, count: int) -> Iterator[Fields]:
 
 
 def as_body(fields: Fields) -> Fields:
-    """Returns the fields as a route would read them. Raises `HttpError` or `ValueError`."""
+    """Returns plain fields as a route would read them. Raises `HttpError` or `ValueError`."""
     # Not msgspec, which would write a NaN as null and so as "the default".
-    return body.parse(json.dumps(_plain(fields), default=_refuse).encode())
+    return body.parse(json.dumps(fields, default=_refuse).encode())
 
 
 def check_names(fields: Fields, known: Collection[str]) -> None:
@@ -216,17 +221,18 @@ def check_names(fields: Fields, known: Collection[str]) -> None:
             raise HttpError.invalid(name, f"there is no such field{hint}")
 
 
-def _plain(fields: Fields) -> Fields:
+def plain(fields: Fields) -> Fields:
+    """Converts a caller's values to JSON's types, and uses up iterators. Raises `ValueError`."""
     if "image_data" in fields:
         fields = fields | {"image_data": _files_in_base64(fields["image_data"])}
     try:
         # Bytes are kept for `_refuse`, since msgspec would make text of them, in base64.
-        plain: Fields = msgspec.to_builtins(
+        converted: Fields = msgspec.to_builtins(
             fields, builtin_types=[bytes, bytearray], enc_hook=_as_builtin
         )
     except TypeError as error:
         raise ValueError(str(error)) from None
-    return plain
+    return converted
 
 
 def _files_in_base64(given: object) -> object:

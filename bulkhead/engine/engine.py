@@ -140,8 +140,7 @@ class Engine:
         if fields.get("stream"):
             raise ValueError("stream: as_completed yields whole results")
         shared = fields | {"sampling_params": sampling_params}
-        calls.check_shared(shared, self._models)
-        return self._as_completed(calls.from_item(item, shared, self._models) for item in prompts)
+        return self._as_completed(calls.from_items(prompts, shared, self._models))
 
     def encode(
         self,

@@ -11,7 +11,7 @@ import attrs
 import msgspec
 from msgspec.structs import replace
 
-from bulkhead.engine.calls import Fields, as_body, check_names
+from bulkhead.engine.calls import Fields, as_body, check_names, plain
 from bulkhead.engine.gateway import Update
 from bulkhead.gateway.api.common.settings import split_prompts
 from bulkhead.gateway.api.lora import Parse, parse_call
@@ -83,7 +83,7 @@ def reply_of(update: Update) -> Any:
 
 def _checked(fields: Fields, shape: type[PoolingBody]) -> Fields:
     check_names(fields, {*shape.__struct_fields__, *UNSUPPORTED})
-    return as_body(fields)
+    return as_body(plain(fields))
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import io
 import PIL.ExifTags
 import PIL.Image
 
-from bulkhead.engine.calls import _plain
+from bulkhead.engine.calls import plain
 from tests.pictures import picture, saved
 
 
@@ -12,7 +12,7 @@ def test_pillow_images_and_files_become_base64_of_the_same_pixels():
     image = picture(0)
     turned = image.rotate(90, expand=True)
     turned.getexif()[PIL.ExifTags.Base.Orientation] = 6
-    fields = _plain({"image_data": [[image, turned, saved(image)], None], "part": {"url": image}})
+    fields = plain({"image_data": [[image, turned, saved(image)], None], "part": {"url": image}})
     files, nothing = fields["image_data"]
     assert nothing is None
     for file in *files, fields["part"]["url"]:

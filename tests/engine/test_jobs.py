@@ -88,6 +88,14 @@ def test_a_bad_prompt_has_a_result_among_the_others(engine):
     assert "did you mean `rid`" in reasons[1]["message"]
 
 
+def test_shared_settings_are_converted_once_and_a_prompts_own_fail_it_alone(engine):
+    [first, *_] = engine.generate("a", GREEDY)["output_ids"]
+    shared = GREEDY | {"stop_token_ids": iter([first])}
+    results = dict(engine.as_completed(["a", {"text": object()}, "a"], shared))
+    reasons = [results[index]["meta_info"]["finish_reason"]["type"] for index in range(3)]
+    assert reasons == ["stop", "abort", "stop"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [(("abc",), "not one prompt"), ((["a"], {"temprature": 0}), "did you mean `temperature`")],
