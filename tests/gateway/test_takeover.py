@@ -4,7 +4,9 @@ import itertools
 import math
 import re
 import time
+from functools import partial
 
+import attrs
 import pytest
 import trio
 from prometheus_client.parser import text_string_to_metric_families
@@ -206,14 +208,17 @@ async def test_an_abort_finds_an_inherited_request_and_outlives_its_gateway():
 
 @pytest.mark.parametrize("planned", [True, False])
 async def test_an_admin_call_never_runs_twice(monkeypatch, planned):
-    entered, may_finish, inject = trio.Event(), trio.Event(), AdminRoutes._inject
+    entered, may_finish, routes = trio.Event(), trio.Event(), AdminRoutes.routes
 
-    async def slow_inject(routes, exchange):
+    async def slowly(handler, exchange):
         entered.set()
         await may_finish.wait()
-        await inject(routes, exchange)
+        await handler(exchange)
 
-    monkeypatch.setattr(AdminRoutes, "_inject", slow_inject)
+    def slow_routes(admin):
+        return [attrs.evolve(each, handler=partial(slowly, each.handler)) for each in routes(admin)]
+
+    monkeypatch.setattr(AdminRoutes, "routes", slow_routes)
     async with gateway(gateway={"fault_injection": True}) as gw:
         caller = await gw.post("/faults", {"kind": "nan"})
         await entered.wait()

@@ -56,21 +56,21 @@ def test_the_cap_counts_a_page_that_is_being_written_and_a_killed_writers_is_swe
 
 
 def test_the_cap_holds_at_every_write_of_several_servers(folder, monkeypatch):
-    sizes, move = [], file_backend._move
+    sizes, rename = [], os.rename
     one_at_a_time = threading.Lock()
 
-    def measured_move(partial, path):
+    def measured_rename(partial, path):
         with one_at_a_time:
             with file_backend.locked_ledger(Folder(str(folder))):
                 sizes.append(bytes_in(folder))
-            return move(partial, path)
+            rename(partial, path)
 
     def serve(name):
         backend = store("file", folder)
         for number in range(10):
             backend.put(chain((name, number), 2))
 
-    monkeypatch.setattr(file_backend, "_move", measured_move)
+    monkeypatch.setattr(os, "rename", measured_rename)
     threads = [threading.Thread(target=serve, args=[name]) for name in range(4)]
     for thread in threads:
         thread.start()

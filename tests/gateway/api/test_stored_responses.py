@@ -261,14 +261,14 @@ async def test_a_request_keeps_its_history_though_that_is_deleted():
 
 
 async def test_a_background_response_that_kills_gateways_is_failed(monkeypatch):
-    grow = ResponsesFormat._grow
+    event = ResponsesFormat.event
 
-    def grow_or_die(format, block, text):
-        if text == "fatal":
+    def event_or_death(format, request, output, congested):
+        if output.text == "fatal":
             raise Killed
-        grow(format, block, text)
+        return event(format, request, output, congested)
 
-    monkeypatch.setattr(ResponsesFormat, "_grow", grow_or_die)
+    monkeypatch.setattr(ResponsesFormat, "event", event_or_death)
     async with with_store() as gw:
         path, submit = await start(gw)
         gw.produce(submit, ["a", "fatal"])
