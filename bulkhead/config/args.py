@@ -214,6 +214,10 @@ class ServerArgs(msgspec.Struct, frozen=True, kw_only=True):
     admin_api_key: Annotated[str | None, _http(
         "Opens every route, including those that change the server, which no --api-key opens. "
         "Default: $BULKHEAD_ADMIN_API_KEY.", "KEY", secret=True)] = None
+    allow_remote_admin: Annotated[bool, _http(
+        "On a server without a key, let anyone who reaches the port pause it, replace its weights "
+        "and load adapters, as an RL trainer on another node must. By default only programs on "
+        "its own machine may.")] = False
     allowed_origins: Annotated[tuple[str, ...], _http(
         "Web pages that may call the API (CORS), such as https://chat.example.com, or * for any. "
         "A JSON list works too. Default: only the status page.",

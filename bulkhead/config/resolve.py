@@ -42,7 +42,6 @@ from bulkhead.messages.config import (
     StartError,
     SupervisorConfig,
     TokenizerConfig,
-    is_loopback,
     key_digest,
 )
 from bulkhead.messages.model import ModelSpec
@@ -72,11 +71,10 @@ def resolve(args: ServerArgs) -> Config:
     admin_key = credentials.admin_key(args.admin_api_key)
     if not api_keys and os.environ.get("VLLM_API_KEY"):
         log.warning("ignoring $VLLM_API_KEY, so clients need no key; set $BULKHEAD_API_KEY")
-    if not (api_keys or admin_key or is_loopback(args.host)):
-        log.warning(
-            "anyone who reaches %s can pause the server and replace its weights; "
-            "set $BULKHEAD_ADMIN_API_KEY",
-            args.host,
+    if args.allow_remote_admin and (api_keys or admin_key):
+        raise StartError(
+            "--allow-remote-admin is for a server without keys, and this one has a key, from a "
+            "flag or the environment; drop the flag, and send the admin key from any machine"
         )
     gpu = hardware.choose_gpu(args.device, args.base_gpu_id)
     args = determinism.with_implied_flags(args, gpu)
@@ -127,6 +125,7 @@ def resolve(args: ServerArgs) -> Config:
             model_type=model.model_type,
             api_key_digests=tuple(key_digest(key.encode()) for key in api_keys),
             admin_key_digest=key_digest(admin_key.encode()) if admin_key else None,
+            allow_remote_admin=args.allow_remote_admin,
             allowed_origins=args.allowed_origins,
             log_requests=args.log_requests,
             response_store=_response_store(args),

@@ -112,6 +112,7 @@ class GatewayConfig(Section, frozen=True, kw_only=True):
     api_key_digests: tuple[bytes, ...] = ()
     admin_key_digest: bytes | None = None
     """Digests come from `key_digest`. No actor is given a key itself, so none can leak it."""
+    allow_remote_admin: bool = False
     allowed_origins: tuple[str, ...] = ()
     log_requests: bool = False
     response_store: ResponseStoreConfig | None = None

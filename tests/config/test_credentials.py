@@ -52,13 +52,13 @@ def test_a_key_that_only_vllm_would_read_gets_a_warning(serve, monkeypatch, capl
     assert "ignoring $VLLM_API_KEY" in caplog.text and "hunter" not in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("flags", "warns"),
-    [("", False), ("--host 0.0.0.0", True), ("--host 0.0.0.0 --admin-api-key hunter2", False)],
-)
-def test_admin_routes_that_the_network_may_call_get_a_warning(serve, caplog, flags, warns):
-    serve(flags)
-    assert ("replace its weights" in caplog.text) is warns
+@pytest.mark.parametrize("variable", ["BULKHEAD_API_KEY", "BULKHEAD_ADMIN_API_KEY"])
+def test_remote_admin_is_opt_in_and_only_for_a_server_without_keys(serve, monkeypatch, variable):
+    assert not serve("--host 0.0.0.0").gateway.allow_remote_admin
+    assert serve("--allow-remote-admin").gateway.allow_remote_admin
+    monkeypatch.setenv(variable, "hunter2")
+    with pytest.raises(StartError, match="--allow-remote-admin is for a server without keys"):
+        serve("--allow-remote-admin")
 
 
 def secret(file=None, backend="mp", nnodes=2):

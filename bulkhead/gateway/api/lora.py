@@ -154,9 +154,9 @@ class LoraRoutes:
     # fmt: off
     def routes(self) -> list[Route]:
         loads = partial(Route, handler=self._load, summary="Load a LoRA adapter from a folder",
-                        access=Access.ADMIN, body=LoadBody)
+                        access=Access.CONTROL, body=LoadBody)
         unloads = partial(Route, handler=self._unload, summary="Unload a LoRA adapter",
-                          access=Access.ADMIN, body=UnloadBody)
+                          access=Access.CONTROL, body=UnloadBody)
         return [
             loads("POST /load_lora_adapter", reply=LoraUpdate),
             unloads("POST /unload_lora_adapter", reply=LoraUpdate),

@@ -234,14 +234,14 @@ class UpdateRoutes:
             route("/release_memory_occupation /sleep", ReleaseBody, "Free the device's memory"),
             route("/resume_memory_occupation /wake_up", ResumeBody, "Take the memory back"),
             Route("POST /update_weights_from_tensor", self._refuse_pickles,
-                  "Refused, since its body is a pickle", Access.ADMIN, body=Body),
+                  "Refused, since its body is a pickle", Access.CONTROL, body=Body),
         ]
     # fmt: on
 
     def _route(self, paths: str, shape: type[Body], summary: str, repeatable: bool = True) -> Route:
         handler = partial(self._handle, shape)
         return Route(
-            f"POST {paths}", handler, summary, Access.ADMIN, shape, Outcome, repeatable=repeatable
+            f"POST {paths}", handler, summary, Access.CONTROL, shape, Outcome, repeatable=repeatable
         )
 
     async def _handle(self, shape: type[Body], exchange: HttpExchange) -> None:

@@ -3,7 +3,8 @@
 If a route has a key, the key alone decides, since no browser adds it by itself. If it has none, the
 danger is a web page in the browser of someone who can reach the server. A page can send a GET or a
 simple POST anywhere without a preflight. It can read the replies too if its owner points the page's
-host name at the server (DNS rebinding).
+host name at the server (DNS rebinding). Without a key, the routes that stop the server or change
+what it serves are also closed to other machines.
 """
 
 import enum
@@ -16,6 +17,8 @@ from bulkhead.messages.config import GatewayConfig, is_loopback, key_digest
 
 PREFLIGHT_LIFE_S = 600
 
+_PROXY_HEADER = re.compile(rb"forwarded|via|x-real-ip|x-forwarded-(for|host|proto)")
+
 
 class Access(enum.Enum):
     PUBLIC = enum.auto()
@@ -25,6 +28,13 @@ class Access(enum.Enum):
     """Acts on the caller's own requests. Without API keys to tell clients apart, it is ADMIN."""
     ADMIN = enum.auto()
     """Changes the server. Needs the admin key, unless the server has no key at all."""
+    CONTROL = enum.auto()
+    """Stops generation, or changes the weights or the adapters. It is ADMIN, except that a server
+    without a key takes it only from its own machine, unless --allow-remote-admin is set."""
+
+    @property
+    def is_admin(self) -> bool:
+        return self in (Access.ADMIN, Access.CONTROL)
 
 
 class Auth:
@@ -42,14 +52,16 @@ class Auth:
             return caller
         if access is Access.OWNER and not self._api_keys:
             access = Access.ADMIN
-        if self._api_keys or (self._admin_key and access is Access.ADMIN):
+        if self._api_keys or (self._admin_key and access.is_admin):
             if not caller.tenant:
                 challenge = [("WWW-Authenticate", "Bearer")]
                 raise HttpError(401, "the API key is missing or wrong", headers=challenge)
-            if access is Access.ADMIN and not caller.is_admin:
+            if access.is_admin and not caller.is_admin:
                 raise admin_only("this route", self._config)
-        elif access is Access.ADMIN:
+        elif access.is_admin:
             self._refuse_browsers(exchange)
+            if access is Access.CONTROL and not self._config.allow_remote_admin:
+                _refuse_other_machines(exchange)
         else:
             self._refuse_other_sites(exchange)
         return caller
@@ -121,6 +133,34 @@ def admin_only(what: str, config: GatewayConfig) -> HttpError:
     """The refusal for a caller who has only a client's key."""
     state = "" if config.admin_key_digest else ", and the server has none"
     return HttpError(403, f"{what} needs the admin API key{state}; --admin-api-key sets it")
+
+
+def _refuse_other_machines(exchange: HttpExchange) -> None:
+    # A proxy on this machine connects as a local program does, so only its headers show it. Their
+    # values are never read, since a client can forge them.
+    if header := next(filter(_PROXY_HEADER.fullmatch, exchange.headers), None):
+        cause = f"came through a proxy (it has the header {header.decode()})"
+    elif (addresses := exchange.connection.addresses()) is None:
+        cause = "came over a connection that has closed"
+    elif not _is_one_machine(*addresses):
+        cause = f"came from {addresses[0]}"
+    else:
+        return
+    raise HttpError(
+        403,
+        f"a server that has no API key takes this only from its own machine, and the call {cause}; "
+        "set --admin-api-key and send that key, or start with --allow-remote-admin to let in "
+        "anyone who reaches the port",
+    )
+
+
+def _is_one_machine(client: str, server: str) -> bool:
+    """Whether a connection between these addresses was made by a program on the server's machine.
+
+    Such a program's call to one of the machine's addresses comes from that address, in IPv4-mapped
+    form too. A call from loopback to another address is from a sidecar proxy.
+    """
+    return client == server or (is_loopback(client) and is_loopback(server))
 
 
 def _has_browser_headers(exchange: HttpExchange) -> bool:

@@ -114,6 +114,13 @@ class Connection:
         self._direct = not (self.already_sent or self._dropped)
         """Whether `write` may go straight to the kernel."""
 
+    def addresses(self) -> tuple[str, str] | None:
+        """The client's IP address and the one that it connected to. None after a reset."""
+        try:
+            return self._socket.getpeername()[0], self._socket.getsockname()[0]
+        except OSError:
+            return None
+
     def begin_next_request(self, read_ahead: bytes) -> None:
         """Replaces the journal by one that has only the input that is left over."""
         rest = read_ahead + self.unread

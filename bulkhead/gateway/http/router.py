@@ -39,7 +39,7 @@ class Route:
     streams: bool = False
     error_shape: Callable[[HttpError], object] | None = None
     """Builds the body of an error, if that is not an `ErrorBody`."""
-    repeatable: bool = attrs.Factory(lambda self: self.access is not Access.ADMIN, takes_self=True)
+    repeatable: bool = attrs.Factory(lambda self: not self.access.is_admin, takes_self=True)
     """Whether a gateway may call the handler for a request that its predecessor had begun."""
 
     @property

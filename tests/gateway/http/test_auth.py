@@ -1,5 +1,9 @@
 """Keys, CORS, and what a web page can reach."""
 
+import errno
+import socket
+from unittest import mock
+
 import pytest
 
 from bulkhead.messages.config import key_digest
@@ -10,14 +14,15 @@ from tests.gateway.harness import GENERATE, gateway
 API = {"api_key_digests": (key_digest(b"user-key"),)}
 ADMIN = {"admin_key_digest": key_digest(b"admin-key")}
 OPEN_PATHS = {"/version", "/health", "/health_generate", "/ready", "/metrics", "/"}
-ADMIN_PATHS = {"/faults", "/flush_cache", "/hicache/storage-backend/clear"}
-ADMIN_PATHS |= {f"{root}/{un}load_lora_adapter" for root in ("", "/v1") for un in ("", "un")}
-ADMIN_PATHS |= {"/pause", "/resume", "/sleep", "/wake_up", "/update_weight_version"}
-ADMIN_PATHS |= {f"/{verb}_generation" for verb in ("pause", "continue")}
-ADMIN_PATHS |= {f"/update_weights_from_{source}" for source in ("disk", "distributed", "tensor")}
-ADMIN_PATHS |= {f"/{verb}_weights_update_group" for verb in ("init", "destroy")}
-ADMIN_PATHS |= {f"/{verb}_weight_update" for verb in ("begin", "end")}
-ADMIN_PATHS |= {f"/{verb}_memory_occupation" for verb in ("release", "resume")}
+CONTROL_PATHS = {f"{root}/{un}load_lora_adapter" for root in ("", "/v1") for un in ("", "un")}
+CONTROL_PATHS |= {"/pause", "/resume", "/sleep", "/wake_up", "/update_weight_version"}
+CONTROL_PATHS |= {f"/{verb}_generation" for verb in ("pause", "continue")}
+CONTROL_PATHS |= {f"/update_weights_from_{source}" for source in ("disk", "distributed", "tensor")}
+CONTROL_PATHS |= {f"/{verb}_weights_update_group" for verb in ("init", "destroy")}
+CONTROL_PATHS |= {f"/{verb}_weight_update" for verb in ("begin", "end")}
+CONTROL_PATHS |= {f"/{verb}_memory_occupation" for verb in ("release", "resume")}
+ADMIN_PATHS = {"/faults", "/flush_cache", "/hicache/storage-backend/clear", *CONTROL_PATHS}
+REMOTE, OWN = "192.0.2.9", "192.0.2.1"
 BROWSER = {"User-Agent": "Mozilla/5.0"}
 SITE = "https://chat.example"
 EVERYONE = {"abort_all": True}
@@ -133,9 +138,59 @@ async def test_no_page_can_change_a_keyless_server(host, origins):
 async def test_programs_can(listens, method, host):
     async with gateway(gateway={"host": listens}) as gw:
         caller = await gw.connect()
-        await caller.send(method, "/flush_cache", headers={"Host": host})
+        await caller.send(method, "/flush_cache", headers={"Host": host, "X-Forwarded-For": REMOTE})
         gw.scheduler.send(CacheFlushed((await gw.scheduler.expect(FlushCache)).ticket, True))
         assert (await caller.answer()).status == 200
+
+
+async def ask_from(gw, client, server, path="/pause", headers=()):
+    """Calls over loopback, with these addresses mocked. The bad body gets 400 if it is let in."""
+    caller = await gw.connect()
+    with (
+        mock.patch.object(socket.socket, "getpeername", side_effect=[client]),
+        mock.patch.object(socket.socket, "getsockname", return_value=(server, 30000)),
+    ):
+        await caller.send("POST", path, b"{", headers)
+        return await caller.answer()
+
+
+async def test_another_machine_cannot_control_a_keyless_server():
+    async with gateway(gateway={"host": "0.0.0.0", "fault_injection": True}) as gw:
+        for path in {*ADMIN_PATHS, "/abort_request", GENERATE} - {"/flush_cache"}:
+            answer = await ask_from(gw, (REMOTE, 1), OWN, path)
+            assert answer.status == (403 if path in CONTROL_PATHS else 400), path
+        message = (await ask_from(gw, (REMOTE, 1), OWN)).error["message"]
+    for word in (f"came from {REMOTE}", "--admin-api-key", "--allow-remote-admin"):
+        assert word in message
+
+
+async def test_which_addresses_are_of_the_servers_machine():
+    local = [("127.0.0.1", "127.0.1.1"), ("::1", "::1"), (OWN, OWN), (f"::ffff:{OWN}",) * 2]
+    local.append(("::ffff:127.0.0.1",) * 2)
+    foreign = [(f"::ffff:{REMOTE}", f"::ffff:{OWN}"), ("2001:db8::9", "2001:db8::1")]
+    foreign += [("127.0.0.6", OWN), (REMOTE, "127.0.0.1")]  # a sidecar; a port that NAT forwards
+    async with gateway() as gw:
+        for client, server in local + foreign:
+            answer = await ask_from(gw, (client, 1), server)
+            assert answer.status == (400 if (client, server) in local else 403), client
+        assert (await ask_from(gw, OSError(errno.ENOTCONN, "reset"), OWN)).status == 403
+
+
+async def test_a_call_through_a_proxy_on_the_servers_machine_is_not_local():
+    async with gateway() as gw:
+        assert (await gw.ask("POST", "/pause", b"{")).status == 400
+        for header in ("Forwarded", "Via", "X-Real-IP", "X-Forwarded-For", "X-Forwarded-Proto"):
+            answer = await gw.ask("POST", "/pause", b"{", {header: "127.0.0.1"})
+            assert answer.status == 403 and header.lower() in answer.error["message"]
+
+
+@pytest.mark.parametrize(("remedy", "page"), [(ADMIN, 401), ({"allow_remote_admin": True}, 403)])
+async def test_the_admin_key_or_the_flag_lets_in_other_machines_but_no_page(remedy, page):
+    headers = bearer("admin-key") | {"X-Forwarded-For": REMOTE}
+    async with gateway(state=None, gateway=remedy) as gw:
+        gw.supervisor.send(STARTING)
+        assert (await ask_from(gw, (REMOTE, 1), OWN, headers=headers)).status == 400
+        assert (await ask_from(gw, (REMOTE, 1), OWN, headers={"Origin": SITE})).status == page
 
 
 @pytest.mark.parametrize(
