@@ -5,7 +5,7 @@ The benchmark, the drill and the operator's commands use this for all but measur
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -91,6 +91,15 @@ class Status(StatusReport, frozen=True):
             )
 
 
+def _error_message(body: bytes) -> str:
+    """The message of an error in OpenAI's shape, or else the start of the body."""
+    with suppress(msgspec.DecodeError, UnicodeDecodeError):
+        match msgspec.json.decode(body):
+            case {"error": {"message": str(message)}}:
+                return message
+    return excerpt(body)
+
+
 @attrs.frozen
 class Remote:
     """One server. Every failure is a `StartError`."""
@@ -159,7 +168,9 @@ class Remote:
         try:
             async with http, http.stream(method, path, content=content) as response:
                 if not response.is_success:
-                    refusal = f"HTTP {response.status_code}: {excerpt(await response.aread())}"
+                    refusal = (
+                        f"HTTP {response.status_code}: {_error_message(await response.aread())}"
+                    )
                     raise StartError(f"{method} {path}: {refusal}")
                 async with aclosing(response.aiter_bytes()) as chunks:  # type: ignore[type-var]
                     async for data in chunks:

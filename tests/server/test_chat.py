@@ -90,7 +90,7 @@ def test_a_refusal_ends_a_pipe(agent_server):
     ]:
         status, output, errors = piped(b"Hello\nHello\n", words)
         assert (status, output, errors.count("\n")) == (1, "", 1)
-        assert cause in errors
+        assert cause in errors and '{"error"' not in errors
 
 
 def test_a_reader_that_has_had_enough_ends_it_quietly(agent_server):
