@@ -12,7 +12,7 @@ from bulkhead.cli.connect import ADDRESS, connect
 from bulkhead.cli.display import JSON, as_json, columns
 from bulkhead.config.options import command
 from bulkhead.messages.config import Fallback
-from bulkhead.messages.stats import SpeculationReport, TiersReport
+from bulkhead.messages.stats import SpeculationReport, TiersReport, WeightsReport
 
 GROUPS = {"Server": ADDRESS, "Report": [JSON]}
 
@@ -35,6 +35,8 @@ def describe(status: Status) -> str:
         ("requests", f"{requests.running} running, {requests.waiting} waiting"),
         ("pages", f"{pages.in_use} in use, {pages.cached} cached, {pages.free} free"),
     ]
+    if status.weights is not None:
+        facts += _weights(status.weights)
     if status.speculation is not None:
         facts.append(("speculation", _speculation(status.speculation, status.degraded)))
     if status.tiers is not None:
@@ -44,6 +46,17 @@ def describe(status: Status) -> str:
         facts.append(("switched off", f"{features}, until `bulkhead restart executor`"))
     tables = [facts, _replicas(status), _actors(status)]
     return "\n\n".join(columns(table) for table in tables if table)
+
+
+def _weights(report: WeightsReport) -> list[tuple[str, str]]:
+    facts = [("weight version", report.version)] if report.version != "default" else []
+    if report.released:
+        facts.append(("memory", "released, until POST /resume_memory_occupation"))
+    elif report.paused:
+        facts.append(("generation", "paused, until POST /continue_generation"))
+    if report.needs_update:
+        facts.append(("needs an update", report.needs_update))
+    return facts
 
 
 def _speculation(report: SpeculationReport, degraded: list[str]) -> str:

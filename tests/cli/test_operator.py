@@ -135,6 +135,28 @@ def test_status_says_what_is_switched_off(port, capsys):
     assert "host tier" not in said
 
 
+@pytest.mark.parametrize(
+    ("change", "line"),
+    [
+        ({"version": "step-3"}, "weight version step-3"),
+        ({"paused": True}, "generation paused, until POST /continue_generation"),
+        (
+            {"released": True, "paused": True},
+            "memory released, until POST /resume_memory_occupation",
+        ),
+        ({"needs_update": "their folder is gone"}, "needs an update their folder is gone"),
+    ],
+)
+def test_status_says_what_a_trainer_has_changed(port, status, capsys, change, line):
+    def lines(weights):
+        status["weights"] = weights
+        assert main(["status", "--port", str(port)]) == 0
+        return {" ".join(line.split()) for line in capsys.readouterr().out.splitlines()}
+
+    untouched = {"version": "default", "paused": False, "released": False, "needs_update": None}
+    assert lines(untouched | change) - lines(untouched) == {line}
+
+
 @pytest.fixture
 def fleet(status):
     """Two replicas of 16 ranks, each on two nodes, and a third that is lost."""

@@ -45,7 +45,7 @@ def visiting(browser, url):
     assert all(each.startswith(url) for each in urls)
 
 
-def test_ranks_replicas_and_speculation_are_shown(browser, server):
+def test_ranks_replicas_speculation_and_a_pause_are_shown(browser, server):
     status, dots = server.status(), "#replicas .ranks .dot"
     shared = [actor for actor in status["actors"] if actor["replica"] is None]
     executor = next(actor for actor in status["actors"] if actor["role"] == "executor")
@@ -55,6 +55,7 @@ def test_ranks_replicas_and_speculation_are_shown(browser, server):
     speculation = {"algorithm": "DFLASH", "block": 16, "rounds": 9, "accept_length": 3.456}
     status |= {"actors": shared + ranks, "replicas": [*status["replicas"], lost], "nodes": 4}
     status |= {"ranks": 16, "speculation": speculation | {"active": False}}
+    status["weights"]["paused"] = True
     with visiting(browser, server.url) as page:
         page.route("**/status", lambda route: route.fulfill(json=status))
         expect(page.locator(dots)).to_have_count(16)
@@ -62,6 +63,7 @@ def test_ranks_replicas_and_speculation_are_shown(browser, server):
         expect(page.locator("#replicas .card")).to_contain_text("7 restarts left")
         expect(page.locator(".replica.lost")).to_contain_text(MARKUP)
         expect(page.locator("#speculation")).to_contain_text(re.compile("backed off.*length 3.46"))
+        expect(page.locator("#notice")).to_contain_text("Generation is paused")
         page.set_viewport_size({"width": 320, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") == 320
 

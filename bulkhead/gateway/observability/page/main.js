@@ -100,9 +100,20 @@ async function refresh() {
   showSpeculation(status, samples);
   for (const chart of charts) chart.show({ samples, marks, now, span });
   showTiers(status.tiers);
-  const off = status.degraded.join(", ");
-  const notice = off && `Switched off after faults: ${off}. "bulkhead restart executor" undoes it.`;
-  showState(status.state, notice);
+  showState(status.state, notices(status));
+}
+
+function notices({ degraded, weights }) {
+  const off = degraded.join(", ");
+  return [
+    off && `Switched off after faults: ${off}. "bulkhead restart executor" undoes it.`,
+    weights.released
+      ? "The device's memory is released, until POST /resume_memory_occupation."
+      : weights.paused && "Generation is paused, until POST /continue_generation.",
+    weights.needs_update && `The server needs a weight update: ${weights.needs_update}.`,
+  ]
+    .filter(Boolean)
+    .join(" ");
 }
 
 function showSpeculation({ speculation, degraded }, samples) {
