@@ -86,7 +86,7 @@ def _finished(total):
 def _products(
     inputs, input_scales, padded, values, scales, expert, first, first_turn,
     TURNS: tl.constexpr, RAGGED: tl.constexpr, LAYOUT: tl.constexpr, GATED: tl.constexpr,
-    OUTPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Returns [tokens, outputs] in float32 from row `first` on, and if GATED, the up rows' too."""
     width: tl.constexpr = LAYOUT.outputs // 2 if GATED else LAYOUT.outputs
@@ -106,11 +106,8 @@ def _products(
     total = tl.zeros((inputs.shape[0], OUTPUTS), tl.float32)
     up = tl.zeros((inputs.shape[0], OUTPUTS), tl.float32)
     last: tl.constexpr = (LAYOUT.inputs - 1) // 128
-    if by_block:
-        group = tl.minimum(first_turn, last)
-        input_scale, scale = tl.load(input_scales + group * padded), tl.load(scales + group)
-        up_scale = tl.load(up_scales + group) if GATED else scale
-    for turn in range(TURNS):
+    # Unless the loop names its stages, Triton prefetches the products' operands but no scales.
+    for turn in tl.range(TURNS, num_stages=STAGES):
         depth = (first_turn + turn) * 128 + tl.arange(0, 128)
         left = _load_block(inputs, depth[None, :], LAYOUT.inputs, RAGGED)
         right = _load_block(values, depth[:, None], LAYOUT.inputs, RAGGED)
@@ -119,16 +116,12 @@ def _products(
                 values + width * LAYOUT.inputs, depth[:, None], LAYOUT.inputs, RAGGED
             )
         if by_block:
-            # Triton prefetches only the operands of a product, so scales are loaded a turn ahead.
-            factor, up_factor = input_scale * scale, input_scale * up_scale
-            ahead = tl.minimum(first_turn + turn + 1, last)
-            input_scale, scale = tl.load(input_scales + ahead * padded), tl.load(scales + ahead)
-            if GATED:
-                up_scale = tl.load(up_scales + ahead)
-            total += tl.dot(left, right) * factor
+            group = tl.minimum(first_turn + turn, last) if RAGGED else first_turn + turn
+            input_scale = tl.load(input_scales + group * padded)
+            total += tl.dot(left, right) * (input_scale * tl.load(scales + group))
             if GATED:
                 total = _finished(total)
-                up += tl.dot(left, up_right) * up_factor
+                up += tl.dot(left, up_right) * (input_scale * tl.load(up_scales + group))
         else:
             total = tl.dot(left, right, total)
             if GATED:
@@ -145,7 +138,7 @@ def _products(
 def _multiply_fp8(
     out, out_scales, out_padded, inputs, input_scales, padded, count, weights, tile_experts,
     tile_pairs, values, scales, bias, LAYOUT: tl.constexpr, RESULTS_PER_INPUT: tl.constexpr,
-    SPLITS: tl.constexpr, ACTIVATION: tl.constexpr,
+    SPLITS: tl.constexpr, ACTIVATION: tl.constexpr, STAGES: tl.constexpr,
     TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """Computes `count` results: one for each token, or with `tile_experts`, for each pair."""
@@ -171,9 +164,9 @@ def _multiply_fp8(
     live = (result >= 0) & (result < count)
     token = tl.where(live, result, 0) // RESULTS_PER_INPUT
     total, up = _products(
-        inputs + token * LAYOUT.inputs, input_scales + token, padded.to(tl.int64), values, scales,
+        inputs + token * LAYOUT.inputs, input_scales + token, padded, values, scales,
         expert, block * OUTPUTS, split * turns, turns, turns * SPLITS * DEPTH > LAYOUT.inputs,
-        LAYOUT, gated, OUTPUTS,
+        LAYOUT, gated, OUTPUTS, STAGES,
     )  # fmt: skip
 
     column = block * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
@@ -220,7 +213,7 @@ def multiply(
     if len(hidden.scales) != triton.cdiv(layout.inputs, layout.scale_columns):
         raise ValueError("the activations were not quantised in this matrix's groups")
     halves = 2 if activation else 1
-    stage = tiling.depth * (tiling.tokens + halves * tiling.outputs)
+    stage = (tiling.depth + 4) * (tiling.tokens + halves * tiling.outputs)  # a row has one scale
     tiling = tiling._replace(stages=min(tiling.stages, shared_memory(values.device) // stage))
     tiles = len(routed.tiles.experts) if routed else triton.cdiv(len(out), tiling.tokens)
     routing = (routed.weights, *routed.tiles) if routed else (None, None, None)
@@ -230,7 +223,7 @@ def multiply(
     _multiply_fp8[tiles * triton.cdiv(matrix.outputs // halves, tiling.outputs), splits](
         *target, hidden.values, hidden.scales, len(hidden.values), len(out), *routing,
         values.view(FP8), scales, bias, layout, len(out) // len(hidden), splits, activation,
-        **launch_options(tiling),
+        tiling.stages, **launch_options(tiling),
     )  # fmt: skip
 
 
