@@ -67,7 +67,8 @@ def _add_update(
         right = tl.load(b + outputs[None, :] * RANK + line[:, None], valid[None, :], 0)
         lows = shrunk + tokens[:, None] * (SPLITS * RANKS) + sibling * RANK + line[None, :]
         low = tl.zeros((tokens.shape[0], _RANK_STEP), tl.float32)
-        for split in tl.static_range(SPLITS):
+        # With `static_range`, each split would pass through shared memory before the next loads.
+        for split in range(SPLITS):
             low += tl.load(lows + split * RANKS, tokens[:, None] >= 0, 0)
         total = tl.dot(low.to(right.dtype), right, total, input_precision="ieee")
     return total
