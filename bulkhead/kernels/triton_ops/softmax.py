@@ -20,6 +20,14 @@ def load_lines(starts, exists, DIM: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def _widened(cached, dtype: tl.constexpr):
+    """From FP8 straight to bfloat16, each value would queue for the special function units."""
+    if cached.dtype == tl.float8e4nv and dtype == tl.bfloat16:
+        cached = cached.to(tl.float32)
+    return cached.to(dtype)
+
+
+@triton.jit
 def accumulate(
     result, peak, total, query, rotary_query, keys, rotary_keys, values, pages,
     begin, end, first_seen, last_seen, scale,
@@ -49,12 +57,14 @@ def accumulate(
             slot = tl.load(pages + context // PAGE).to(tl.int64) * PAGE + context % PAGE
         else:
             slot = tl.load(pages + context // PAGE, exists, 0).to(tl.int64) * PAGE + context % PAGE
-        key = load_lines(keys + slot * KEY_STRIDE, exists, DIM, query.shape[1]).to(query.dtype)
+        key = load_lines(keys + slot * KEY_STRIDE, exists, DIM, query.shape[1])
+        key = _widened(key, query.dtype)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
         if rotary_query is not None:
             rotary_key = load_lines(
                 rotary_keys + slot * ROTARY_STRIDE, exists, ROTARY, rotary_query.shape[1]
-            ).to(query.dtype)
+            )
+            rotary_key = _widened(rotary_key, query.dtype)
             scores = tl.dot(rotary_query, tl.trans(rotary_key), scores, input_precision="ieee")
         if CAP > 0:
             scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)  # tanh
@@ -69,7 +79,7 @@ def accumulate(
             value = key
         else:
             value = load_lines(values + slot * KEY_STRIDE, exists, VALUE, result.shape[1])
-            value = value.to(query.dtype)
+            value = _widened(value, query.dtype)
         result *= decay[:, None]
         result = tl.dot(weights.to(query.dtype), value, result, input_precision="ieee")
         total = total * decay + tl.sum(weights, 1)
