@@ -1,5 +1,6 @@
 """Graphs change no token: steps with prompts, drafts and edits, against a replica without any."""
 
+import gc
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -129,6 +130,21 @@ def test_weights_that_load_on_another_thread_leave_a_capture_intact():
         replay = GraphCapturer().capture(work)
     releases[0].result()
     assert torch.equal(replay(), expected)
+
+
+@pytest.mark.gpu
+def test_an_unreachable_graph_leaves_a_capture_intact():
+    ones = torch.ones(4, device="cuda")
+    expected, graphs = ones + 1, [GraphCapturer().capture(lambda: ones + 1)]
+
+    def work():
+        cycle = [graphs.pop()]
+        cycle.append(cycle)
+        del cycle
+        graphs.extend([] for _ in range(2 * gc.get_threshold()[0]))  # enough for a collection
+        return ones + 1
+
+    assert torch.equal(GraphCapturer().capture(work)(), expected)
 
 
 @pytest.mark.parametrize(("device", "pair"), cases(["eagle3"], ["qwen3.5"]))

@@ -6,8 +6,10 @@ just the rows that there are, and are launched while the device is still busy wi
 """
 
 import bisect
+import gc
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeAlias
 
 import attrs
@@ -133,7 +135,7 @@ class GraphCapturer:
         """Captures `work` without running it. Each replay returns the same tensor."""
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
-        with _CAPTURING, torch.cuda.stream(self._stream):
+        with _CAPTURING, _without_collection(), torch.cuda.stream(self._stream):
             # Between steps, other threads wait for results and copy pages meanwhile.
             graph.capture_begin(self._memory, capture_error_mode="thread_local")
             result = work()
@@ -144,6 +146,18 @@ class GraphCapturer:
             return result
 
         return replay
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """The collector could destroy an unreachable graph, and CUDA forbids that during a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def release_scratch() -> None:
