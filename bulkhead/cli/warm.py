@@ -1,12 +1,10 @@
 """`bulkhead warm`: compiles a configuration's kernels in a child process."""
 
-import subprocess
-import sys
 import time
 
 import msgspec
 
-from bulkhead.actors.executor.environment import executor_environment
+from bulkhead.actors.executor.compilation import compile_every_rank
 from bulkhead.actors.runtime.process import configure_logging
 from bulkhead.actors.supervisor.incidents import fault_of_exit
 from bulkhead.config import credentials
@@ -24,13 +22,8 @@ def warm(args: ServerArgs) -> int:
         print("There is nothing to compile for the torch backend on a CPU.")
         return 0
     credentials.withhold_keys_from_children()
-    finished = subprocess.run(
-        [sys.executable, "-P", "-m", "bulkhead.gpu.runner.precompile"],
-        input=msgspec.json.encode(config.device),
-        env=executor_environment(config.executor, config.supervisor.state_dir),
-    )
-    if finished.returncode:
-        ending = fault_of_exit(finished.returncode).error
+    if status := compile_every_rank(config):
+        ending = fault_of_exit(status).error
         raise StartError(f"the kernels were not all compiled: the process for that {ending}")
     print(f"The kernels are ready, after {time.monotonic() - started:.0f} s.")
     return 0

@@ -26,6 +26,7 @@ import torch
 import trio
 
 import bulkhead
+from bulkhead.actors.executor.compilation import compile_on_first_start
 from bulkhead.actors.executor.grammar.matchers import Matchers
 from bulkhead.actors.executor.preloads import import_cuda_bindings, import_gpu_kernels, import_model
 from bulkhead.actors.executor.threads import DEVICE_THREAD, PinnedThread, outcome
@@ -72,6 +73,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 WATCH_INTERVAL_S = 0.25
+START_REPORT_INTERVAL_S = 20.0
 COMPILER_PATHS = ("triton/compiler/", "triton/runtime/build", "flashinfer/jit/", "importlib._")
 PACKAGE = os.path.dirname(bulkhead.__file__)
 
@@ -212,10 +214,9 @@ class Executor:
                 previous = job
                 continue
             stack = launcher.stack()
-            compiling = any(path in frame.filename for frame in stack for path in COMPILER_PATHS)
-            if compiling and job is not excused:
-                excused, callers = job, [f for f in stack if f.filename.startswith(PACKAGE)]
-                log.warning("a step waits for the compilation of a kernel in %s", callers[-1].name)
+            if (compiling := _is_compiling(stack)) and job is not excused:
+                excused = job
+                log.warning("a step waits for the compilation of a kernel in %s", _place(stack))
             seconds, peers_s = clock.tick(trio.current_time()), None
             if job.step is not None and await self._may_wait_for_peers(stack):
                 stages = self._config.model.num_hidden_layers / len(self._config.shard.layers)
@@ -238,6 +239,16 @@ class Executor:
         with trio.move_on_after(WATCH_INTERVAL_S), suppress(RuntimeError):  # the job reports faults
             return not await trio.to_thread.run_sync(idle, abandon_on_cancel=True)
         return True
+
+
+def _is_compiling(stack: traceback.StackSummary) -> bool:
+    return any(path in frame.filename for frame in stack for path in COMPILER_PATHS)
+
+
+def _place(stack: traceback.StackSummary) -> str:
+    """The innermost of Bulkhead's own functions, as file:function."""
+    frame = [each for each in stack if each.filename.startswith(PACKAGE)][-1]
+    return f"{os.path.relpath(frame.filename, PACKAGE)}:{frame.name}"
 
 
 def _await_device(launched: Future[Result]) -> Answer:
@@ -298,7 +309,18 @@ async def _rendezvous(
     return lambda: collectives.Collectives(config, collectives.reach_store(rendezvous), address)
 
 
+async def _report_slow_start(device: PinnedThread) -> None:
+    began = trio.current_time()
+    while True:
+        await trio.sleep(START_REPORT_INTERVAL_S)
+        stack, seconds = device.stack(), trio.current_time() - began
+        doing = "compiling or importing " * _is_compiling(stack)
+        log.info("still starting after %.0f s, %sin %s", seconds, doing, _place(stack))
+
+
 def _prepare(launch: Launch, join: Callable[[], Group], orders: _StartOrders) -> Prepared:
+    if launch.memory is None:  # before this process has a context, since a GPU may allow only one
+        compile_on_first_start(launch.config)
     startup = Startup(launch.config, join=join)
     if launch.memory is not None:
         return startup.attach(launch.memory, *launch.descriptors, hurried=lambda: orders.hurried)
@@ -315,6 +337,7 @@ async def run(mailbox: Mailbox[ToExecutor], launch: Launch) -> None:
         async with trio.open_nursery() as starting:
             starting.start_soon((orders := _StartOrders()).listen, mailbox)
             prepare = partial(_prepare, launch, await _rendezvous(mailbox, launch, orders), orders)
+            starting.start_soon(_report_slow_start, device)
             prepared = await _diagnosed(_submit(device, prepare), launch.config)
             starting.cancel_scope.cancel()
         executor = Executor(mailbox, launch.config, prepared, device)

@@ -1,4 +1,4 @@
-"""The program behind `bulkhead warm`: a dry run of every rank's start, which compiles kernels."""
+"""The program that compiles kernels ahead, by a dry run of some ranks' starts on one device."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,15 +12,15 @@ from bulkhead.gpu.runner.startup import Startup, kernels_for
 from bulkhead.messages.config import DeviceConfig, StartError
 
 
-def precompile(config: DeviceConfig) -> None:
-    if config.executor.device == "cpu":
-        kernels_for(config.executor)
+def precompile(ranks: list[DeviceConfig]) -> None:
+    if (executor := ranks[0].executor).device == "cpu":
+        kernels_for(executor)
         return
     from bulkhead.kernels.triton_ops.precompile import compiling_ahead
 
-    enter = partial(torch.cuda.set_device, config.executor.gpu_id)
+    enter = partial(torch.cuda.set_device, ranks[0].gpu_id)
     with compiling_ahead(enter) as kernels:
-        for rank in map(config.alone, range(config.parallelism.ranks)):
+        for rank in ranks:
             Startup(rank, join=partial(NoPeers, rank.shard.parts)).dry_run()
     # Triton 3.6 also compiles a launcher in C for each kernel, on its first use.
     with ThreadPoolExecutor(initializer=enter) as threads:
@@ -30,6 +30,6 @@ def precompile(config: DeviceConfig) -> None:
 if __name__ == "__main__":
     try:
         with torch.inference_mode():
-            precompile(msgspec.json.decode(sys.stdin.buffer.read(), type=DeviceConfig))
+            precompile(msgspec.json.decode(sys.stdin.buffer.read(), type=list[DeviceConfig]))
     except StartError as error:
         sys.exit(str(error))

@@ -232,9 +232,7 @@ class Startup:
             return sizing.cpu_pool_tokens(
                 self._config, self._shape, weight_bytes + slot_bytes, total
             )
-        log.info(
-            "measuring the largest batch; without `bulkhead warm`, a first start takes minutes"
-        )
+        log.info("measuring the largest batch")
         # Graphs capture the pool's addresses, so their memory is measured with throwaway ones.
         trial, _ = self._warm_runner(model)
         trial.capture_graphs(trial.pools)

@@ -185,7 +185,22 @@ async def test_a_compilation_while_serving_is_logged(monkeypatch, caplog):
         monkeypatch.setattr(caplog.handler, "flush", logged.set)
         monkeypatch.setattr(ModelRunner, "forward", compile_first)
         await tokens_of(scheduler, first_step())
-    assert "a step waits for the compilation of a kernel in _step" in caplog.text
+    assert "for the compilation of a kernel in actors/executor/worker.py:_step" in caplog.text
+
+
+async def test_a_slow_start_says_what_it_is_doing(monkeypatch, caplog):
+    said, forward = "compiling or importing in gpu/runner/warmup.py:_time", ModelRunner.forward
+
+    def compile_first(*arguments):
+        wait = {"wait": lambda: until(lambda: said in caplog.text, "the report")}
+        eval(compile("wait()", "flashinfer/jit/core.py", "eval"), wait)
+        return forward(*arguments)
+
+    caplog.set_level("INFO", "bulkhead")
+    monkeypatch.setattr("bulkhead.actors.executor.actor.START_REPORT_INTERVAL_S", 0.05)
+    monkeypatch.setattr(ModelRunner, "forward", compile_first)
+    async with promoted():
+        assert said in caplog.text
 
 
 @pytest.mark.parametrize(
