@@ -47,9 +47,7 @@ class Watchdog:
             overdue = self._waited_s > PEER_GRACE_S + SLOWDOWN * peers_s
             return f"a step had waited {self._waited_s:.1f} s for other ranks" if overdue else None
         self._charged_s += seconds
-        if self._charged_s > GRACE_S + SLOWDOWN * estimate_s:
-            return (
-                f"a step that should take {estimate_s * 1000:.0f} ms "
-                f"had not finished after {self._charged_s:.1f} s"
-            )
+        limit_s = GRACE_S + SLOWDOWN * estimate_s
+        if self._charged_s > limit_s:
+            return f"a step had not finished within its limit of {limit_s:.1f} s"
         return None

@@ -112,9 +112,9 @@ class IncidentLog:
         where = describe_location(self._layout, incident.replica, incident.rank, incident.node)
         step = "" if incident.step is None else f" in step {incident.step}"
         log.warning(
-            "incident %s: %s%s %s%s, %d requests affected: %r; %s",
+            "incident %s: %s%s %s%s, %d request%s affected: %r; %s",
             *(incident.id, incident.actor, where, incident.kind, step, len(incident.requests)),
-            *(incident.error, incident.action),
+            *("s" * (len(incident.requests) != 1), incident.error, incident.action),
         )
         self._store(incident)
 
