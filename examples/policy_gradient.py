@@ -67,8 +67,10 @@ def main(arguments: list[str] | None = None) -> None:
             optimizer.step()
             optimizer.zero_grad()
 
-            policy.save_pretrained(folder)
-            engine.update_weights_from_disk(folder, weight_version=f"step-{step}")
+            # Two folders take turns, so that a failed update can go back to the one that serves.
+            checkpoint = os.path.join(folder, str(step % 2))
+            policy.save_pretrained(checkpoint)
+            engine.update_weights_from_disk(checkpoint, weight_version=f"step-{step}")
 
 
 if __name__ == "__main__":
