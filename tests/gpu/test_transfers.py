@@ -133,9 +133,10 @@ def test_a_page_damaged_on_the_host_is_computed_again(checkpoint):
 
 
 def test_a_page_damaged_on_the_device_reaches_no_tier_and_no_answer(checkpoint):
-    flags = f"{SMALL} {TIERS} --max-total-tokens 48 --hicache-write-policy write_back"
+    # The prompt leaves two pages free, the reserve and the headroom, so it is not yet offloaded.
+    flags = f"{SMALL} {TIERS} --max-total-tokens 52 --hicache-write-policy write_back"
     replica = Replica(configure(checkpoint("qwen3"), flags))
-    prompt, other = random_prompts([41, 44])
+    prompt, other = random_prompts([41, 48])
     expected, _ = replica.generate([prompt], 4)
     third_page = list(replica.scheduler.cache.tree.evictable)[-3].page
     replica.prepared.runner.pools[0].words[1, 4 * third_page, 5] ^= 1
