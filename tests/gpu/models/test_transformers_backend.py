@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from huggingface_hub import snapshot_download
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
 from bulkhead.gpu.layers.linear import Projection
@@ -219,6 +220,29 @@ def test_state_that_passes_between_sequences_fails_the_check_at_the_start(tmp_pa
     config = configure(write_definition("mistral", tmp_path))
     with pytest.raises(StartError, match="differ from those of its own forward pass"):
         Replica(config)
+
+
+def scale_weights(folder, factor, *modules):
+    weights = load_file(path := folder / "model.safetensors")
+    for name in weights:
+        if name.split(".")[-2] in modules:
+            weights[name] = weights[name] * factor
+    save_file(weights, path, {"format": "pt"})
+    return folder
+
+
+def test_a_model_is_served_in_float16_though_transformers_scores_overflow(tmp_path, caplog):
+    """As Pythia's do."""
+    folder = scale_weights(write_definition("mistral", tmp_path), 1000, "q_proj", "k_proj")
+    [tokens], _ = Replica(configure(folder, "--dtype float16")).generate(random_prompts([9]), 3)
+    assert len(tokens) == 3 and "that overflows in float16" in caplog.text
+
+
+def test_a_model_whose_activations_overflow_is_refused_with_a_wider_type(tmp_path):
+    folder = scale_weights(write_definition("mistral", tmp_path), 1000, "gate_proj", "up_proj")
+    with pytest.raises(StartError, match="not finite in float16; try --dtype bfloat16"):
+        Replica(configure(folder, "--dtype float16"))
+    Replica(configure(folder, "--dtype bfloat16"))
 
 
 @pytest.mark.parametrize(("replicas", "compared"), [(1, True), (4, False)])

@@ -37,6 +37,8 @@ FLOAT32_TOLERANCE, HALF_TOLERANCE, FP8_TOLERANCE = 1e-3, 0.1, 0.3
 """For the relative error of the logits, as the median over the prompts. Rounding can change one
 prompt's experts, and the median overlooks that."""
 
+NOT_COMPARED = "the model is not compared with transformers' own forward pass: %s"
+
 
 def against_transformers(
     config: DeviceConfig, model: Model, kernels: Kernels, device: torch.device
@@ -46,12 +48,19 @@ def against_transformers(
     found = _packed_logits(config, model, kernels, device, prompts)
     if not config.shard.last or config.shard.part:
         return
+    executor = config.executor
+    if not found.isfinite().all():
+        hint = "; try --dtype bfloat16, which has a wider range" * (dtype == torch.float16)
+        raise StartError(f"the model's logits are not finite in {executor.dtype}{hint}")
     if reason := _obstacle(config, device, dtype):
-        log.warning("the model is not compared with transformers' own forward pass: %s", reason)
+        log.warning(NOT_COMPARED, reason)
         return
     expected = _separate_logits(config, prompts, device, dtype)
+    if not expected.isfinite().all():  # eager attention keeps its scores in 16 bits; ours does not
+        log.warning(NOT_COMPARED, f"that overflows in {executor.dtype}")
+        return
     errors = (found - expected).norm(dim=2) / expected.norm(dim=2)
-    error, executor = float(errors.median(dim=1).values.max()), config.executor
+    error = float(errors.median(dim=1).values.max())
     tolerance = FLOAT32_TOLERANCE if executor.dtype == "float32" else HALF_TOLERANCE
     if not error <= (FP8_TOLERANCE if executor.fp8_weights or executor.fp8_kv else tolerance):
         raise StartError(
