@@ -123,7 +123,8 @@ class FaultHandler:
         incident = self._incident_log.create(dead, cause, action, now)
         if dead.hurried and not dead.drilled and cause.fault.kind in _LIKE_A_COLD_START:
             self._replicas.of(dead).memory.forget_step_times()
-        fails_startup = first_start and not actors.is_spare(dead)
+        planned = cause.fault.kind is FaultKind.RESTART
+        fails_startup = first_start and not planned and not actors.is_spare(dead)
         reporter = None if was_starting or fails_startup else self._reporter(dead)
         self.open_faults[dead.epoch] = OpenFault(
             dead, cause, incident, reporter, self._scheduler(dead), was_starting, fails_startup

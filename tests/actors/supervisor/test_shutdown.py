@@ -8,6 +8,7 @@ from bulkhead.messages.lifecycle import (
     Drained,
     HandedOver,
     HandOver,
+    Ready,
     Restart,
     Shutdown,
     StartRefused,
@@ -61,6 +62,17 @@ def test_a_refused_first_start_is_not_retried():
     driver = SupervisorDriver(start=False)
     driver.tell(driver.the(Role.STANDBY, State.STARTING), StartRefused("no weights"))
     assert (driver.exit, driver.incidents) == (Exit("executor: no weights"), [])
+
+
+@pytest.mark.parametrize("role", [Role.GATEWAY, Role.TOKENIZER, Role.SCHEDULER])
+def test_a_restart_while_the_model_loads_does_not_end_the_start(role):
+    driver = SupervisorDriver(start=False)
+    driver.tell(old := driver.the(role, State.STARTING), Ready())
+    driver.command(Restart(role))
+    if role is Role.GATEWAY:
+        driver.tell(old, HandedOver())
+    driver.settle()
+    assert (driver.killed, driver.exit, driver.status.state) == ([old], None, "ready")
 
 
 @pytest.mark.parametrize("finishes", [True, False])
