@@ -123,9 +123,10 @@ class World:
         """Drops the messages that a killed process had not yet flushed."""
         self._cut_off.setdefault(sender, self.now + self.rng.choice([0, QUICK_S / 2, math.inf]))
 
-    def _cross(self, links: dict[int, int], action: Callable[[], None]) -> None:
+    def _cross(self, links: dict[int, int], action: Callable[[], None], turn: int = 0) -> None:
         if (until := max(self._stalls.get(node, 0.0) for node in links)) > self.now:
-            self.at(until, self._cross, links, action)
+            turn = turn or next(self._order)  # kept, or a longer stall would reorder the link
+            heapq.heappush(self._agenda, (until, turn, self._cross, (links, action, turn)))
         elif all(self._links[node] == link for node, link in links.items()):
             action()
 
