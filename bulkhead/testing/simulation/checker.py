@@ -215,8 +215,9 @@ class Checker:
         """Checks that a poison request killed at most three executors in each attempt."""
         ends, verdicts = self._world.ends, self._server.verdicts
         # A hang just before a node's loss cannot be told from a rank that was waiting for it.
-        # And if one rank was stopped from outside, the executor was lost whatever the others did.
-        external = [e.id for e in self._server.incidents.values() if e.kind in BLAMELESS]
+        # And if one rank died first of another cause, the executor was lost whatever the rest did.
+        other_causes = *BLAMELESS, FaultKind.KILL, FaultKind.DAMAGED_WEIGHTS
+        external = [e.id for e in self._server.incidents.values() if e.kind in other_causes]
         replaced_anyway = {dead for dead, e in verdicts.items() if e.incident in ("", *external)}
         of_executors = [end for end in ends.values() if end.role is Role.EXECUTOR]
         kills = {(end.actor, culprit) for end in of_executors for culprit in end.culprits}
