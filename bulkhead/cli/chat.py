@@ -7,9 +7,7 @@ import argparse
 import base64
 import importlib
 import mimetypes
-import os
 import re
-import signal
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -22,7 +20,7 @@ import trio
 
 from bulkhead.bench.remote import Remote
 from bulkhead.cli.connect import ADDRESS, connect
-from bulkhead.cli.display import safe
+from bulkhead.cli.display import exit_on_broken_pipe, safe
 from bulkhead.config import options
 from bulkhead.config.options import command, value
 from bulkhead.messages.config import StartError
@@ -95,9 +93,8 @@ class _TextOutput:
         text = DIM + text + PLAIN if self._dim else text
         try:
             print(text, end="", file=self._stream, flush=True)
-        except BrokenPipeError:  # the reader has gone, and Python would flush again at exit
-            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
-            sys.exit(128 + signal.SIGPIPE)
+        except BrokenPipeError:  # the HTTP client would take it for a broken connection
+            exit_on_broken_pipe(self._stream)
 
     def end_line(self) -> None:
         if self._in_line:

@@ -1,7 +1,11 @@
-"""Formats tables and JSON for a terminal."""
+"""Formats tables and JSON for a terminal, and ends a command whose reader has gone."""
 
 import json
+import os
+import signal
+import sys
 from collections.abc import Sequence
+from typing import NoReturn, TextIO
 
 import msgspec
 
@@ -24,3 +28,9 @@ def columns(rows: Sequence[Sequence[object]]) -> str:
 
 def as_json(value: object) -> str:
     return json.dumps(msgspec.to_builtins(value), indent=2)  # in ASCII, and so safe to print
+
+
+def exit_on_broken_pipe(stream: TextIO) -> NoReturn:
+    """Exits quietly, as other commands do when they are piped into `head`."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # Python flushes again at exit
+    sys.exit(128 + signal.SIGPIPE)

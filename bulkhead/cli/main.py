@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from bulkhead import __version__
-from bulkhead.cli.display import safe
+from bulkhead.cli.display import exit_on_broken_pipe, safe
 from bulkhead.config.args import ServerArgs
 from bulkhead.config.options import Command
 from bulkhead.messages.config import StartError
@@ -51,12 +51,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     }
     name = parser.parse_args(words[:1]).command
     try:
-        return _run(name, parsers[name], words[1:])
+        status = _run(name, parsers[name], words[1:])
+        print(end="", flush=True)
+        return status
     except StartError as error:
         print(f"bulkhead {name}: {safe(' '.join(str(error).splitlines()))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    except BrokenPipeError:
+        exit_on_broken_pipe(sys.stdout)
 
 
 def _run(name: str, parser: argparse.ArgumentParser, words: list[str]) -> int:

@@ -1,7 +1,11 @@
 """`bulkhead incidents --state-dir`, and the records that it reads."""
 
 import json
+import os
 import shutil
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -36,6 +40,17 @@ def test_a_record_of_format_1_is_read_in_full(tmp_path, show):
     assert all(f"\n{name}" in f"\n{described}" for name in stored)
     assert "rows 2, decode_rows 1" in described
     assert described.endswith(stored["traceback"])
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_reader_that_has_gone_ends_a_command_quietly(tmp_path, unbuffered):
+    reader, writer = os.pipe()
+    os.close(reader)
+    words = [sys.executable, "-m", "bulkhead", "incidents", "--state-dir", tmp_path]
+    env = os.environ | {"PYTHONUNBUFFERED": unbuffered}
+    with open(writer) as pipe:
+        ended = subprocess.run(words, stdout=pipe, stderr=subprocess.PIPE, env=env)
+    assert (ended.returncode, ended.stderr) == (128 + signal.SIGPIPE, b"")
 
 
 def test_the_newest_records_are_kept_and_listed_oldest_first(tmp_path, show):
