@@ -52,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     name = parser.parse_args(words[:1]).command
     try:
         status = _run(name, parsers[name], words[1:])
-        print(end="", flush=True)
+        print(end="", flush=True)  # so that a broken pipe shows here, and not at exit
         return status
     except StartError as error:
         print(f"bulkhead {name}: {safe(' '.join(str(error).splitlines()))}", file=sys.stderr)
