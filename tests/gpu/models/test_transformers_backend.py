@@ -7,7 +7,6 @@ import pytest
 import torch
 import transformers
 from huggingface_hub import snapshot_download
-from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
 from bulkhead.gpu.layers.linear import Projection
@@ -18,7 +17,7 @@ from bulkhead.messages.config import StartError
 from bulkhead.messages.requests import SamplingParams
 from bulkhead.storage.format1 import model_facts
 from tests.gpu.definitions import DEFINITIONS, MIXED, SMALL, save, small_config, write_definition
-from tests.gpu.families import twin_of, write_family
+from tests.gpu.families import edit, twin_of, write_family
 from tests.gpu.models.test_registry import generate_through_a_takeover
 from tests.gpu.oracle import (
     CROWDED,
@@ -223,11 +222,12 @@ def test_state_that_passes_between_sequences_fails_the_check_at_the_start(tmp_pa
 
 
 def scale_weights(folder, factor, *modules):
-    weights = load_file(path := folder / "model.safetensors")
-    for name in weights:
-        if name.split(".")[-2] in modules:
-            weights[name] = weights[name] * factor
-    save_file(weights, path, {"format": "pt"})
+    def scale(weights):
+        for name in weights:
+            if name.split(".")[-2] in modules:
+                weights[name] = weights[name] * factor
+
+    edit(folder, scale)
     return folder
 
 
