@@ -1,7 +1,6 @@
 """A real gateway on a loopback socket, with the test playing its peers and its clients."""
 
 import json
-import os
 import re
 import socket
 from contextlib import AsyncExitStack, asynccontextmanager, closing
@@ -15,6 +14,7 @@ from bulkhead.gateway.actor import GATEWAY
 from bulkhead.gateway.held.journal import Arena
 from bulkhead.gateway.http.exchange import BodyBudget
 from bulkhead.gateway.http.server import HttpServer
+from bulkhead.memfd import memfd_create
 from bulkhead.messages.base import Role, pack
 from bulkhead.messages.config import Config
 from bulkhead.messages.faults import Interrupted, Verdict
@@ -226,7 +226,7 @@ async def gateway(state="ready", **sections):
 
 def http_server(handler):
     """The HTTP layer alone, for sockets that the test makes."""
-    with open(os.memfd_create("journals")) as memory:
+    with open(memfd_create("journals")) as memory:
         return HttpServer(Arena(memory.fileno(), 2**14), handler, BodyBudget())
 
 

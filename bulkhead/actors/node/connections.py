@@ -18,6 +18,8 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from bulkhead.memfd import memfd_create
+
 log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 16_384
@@ -51,7 +53,7 @@ class ConnectionKeeper:
     def __init__(self, listener: socket.socket) -> None:
         listener.setblocking(False)
         self._listener, self._limit = listener, claim_descriptors()
-        self._journals = os.memfd_create(JOURNALS_NAME)
+        self._journals = memfd_create(JOURNALS_NAME)
         self._held: dict[int, socket.socket] = {}
         self._refused: set[int] = set()
         self._numbers = itertools.count(END_OF_INHERITED + 1)

@@ -18,6 +18,7 @@ import trio
 
 from bulkhead.actors.runtime.fork_server import BECOME, FORK
 from bulkhead.actors.runtime.process import prctl, process_state
+from bulkhead.memfd import memfd_create
 from bulkhead.messages.config import Config
 
 log = logging.getLogger(__name__)
@@ -104,7 +105,7 @@ class ForkServer:
 
 def encoded_file(value: msgspec.Struct) -> IO[bytes]:
     """An anonymous file with a value that may not fit in a socket's buffer."""
-    file = open(os.memfd_create("bulkhead-launch"), "r+b")  # noqa: SIM115
+    file = open(memfd_create("bulkhead-launch"), "r+b")  # noqa: SIM115
     file.write(msgspec.msgpack.encode(value))
     file.seek(0)
     return file

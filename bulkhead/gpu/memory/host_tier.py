@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from bulkhead.memfd import memfd_create
 from bulkhead.messages.cache_spec import PageLayout
 from bulkhead.messages.config import DeviceConfig, StartError
 
@@ -38,7 +39,7 @@ def create(config: DeviceConfig, slots: int) -> int:
                 "which slows takeovers. In a container, add the capability SYS_NICE",
                 error,
             )
-    descriptor = os.memfd_create("bulkhead-host-tier")
+    descriptor = memfd_create("bulkhead-host-tier")
     os.ftruncate(descriptor, size)
     return descriptor
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Protocol, Self
 import torch
 from torch import Tensor
 
+from bulkhead.memfd import memfd_create
 from bulkhead.messages.config import ExecutorConfig
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ class HostRegion:
 
     @classmethod
     def create(cls, name: str, size: int) -> Self:
-        descriptor = os.memfd_create(f"bulkhead-{name}")
+        descriptor = memfd_create(f"bulkhead-{name}")
         os.ftruncate(descriptor, size)
         return cls(descriptor, size)
 
@@ -52,7 +53,7 @@ class PrivateRegion:
     """Stands in on a device that cannot share or protect memory. Its descriptor holds nothing."""
 
     def __init__(self, device: str, size: int) -> None:
-        self.descriptor = os.memfd_create("bulkhead-nothing")
+        self.descriptor = memfd_create("bulkhead-nothing")
         self.data = torch.zeros(size, dtype=torch.uint8, device=device)
 
     def protect(self, *, writable: bool) -> None:

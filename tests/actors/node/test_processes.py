@@ -19,6 +19,7 @@ from bulkhead.actors.node.processes import (
     Processes,
     private_directory,
 )
+from bulkhead.memfd import memfd_create
 from bulkhead.messages.base import Role
 from bulkhead.messages.config import Fallback, SpeculationConfig
 from bulkhead.messages.model import DraftSpec
@@ -45,7 +46,7 @@ def children(monkeypatch):
         child.inodes = [os.fstat(each).st_ino for each in given]
         if launch.memory is None:
             child.gate = os.fdopen(os.dup(launch.gate), "rb")
-            made = [os.memfd_create(name) for name in NAMES]
+            made = [memfd_create(name) for name in NAMES]
             child.made = [os.fstat(each).st_ino for each in made]
             with socket.socket(fileno=os.dup(given[0])) as supervisor:
                 socket.send_fds(supervisor, [b"."], made)

@@ -10,6 +10,7 @@ import pytest
 
 from bulkhead.gateway.held.journal import BLOCK_BYTES, Arena, Kind
 from bulkhead.gateway.held.socket_counts import CountedIo, written_by_kernel
+from bulkhead.memfd import memfd_create
 
 BYTES = msgspec.msgpack.Decoder(list[bytes])
 BLOCKS = 16
@@ -21,7 +22,7 @@ class Killed(BaseException):
 
 @pytest.fixture
 def memory():
-    with open(os.memfd_create("journals")) as file:
+    with open(memfd_create("journals")) as file:
         yield file.fileno()
 
 
