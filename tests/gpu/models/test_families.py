@@ -110,7 +110,8 @@ def test_latent_attention_in_padded_graphs(tmp_path, family, heads, backend):
     counts = {"num_attention_heads": heads, "num_key_value_heads": heads}
     write_family(family, tmp_path, decisive=True, **counts)
     flags = "--page-size 64 --chunked-prefill-size 512 --max-total-tokens 8192"
-    replica = on_the_gpu(tmp_path, backend, flags)
+    # DeepSeek V3's weights are FP8, and the oracle does not round its activations.
+    replica = on_the_gpu(tmp_path, backend, f"{flags} --fp8-activations never")
     prompts = random_prompts([1, 63, 64, 65, 1700, 127, 300, 2, 200, 128, 129, 90], shared=64)
     rising = [(prompts[:size], 3) for size in range(1, 13)]
     results = in_turn(replica, [*rising, (prompts, list(range(4, 28, 2)))])
