@@ -5,7 +5,6 @@ import asks the driver for the GPU's compute capability.
 """
 
 import importlib
-import pkgutil
 
 from bulkhead.gpu.models.registry import model_class, tower_class
 from bulkhead.messages.config import Config
@@ -30,20 +29,8 @@ def import_cuda_bindings(config: Config) -> None:
 
 
 def import_gpu_kernels(config: Config) -> None:
-    """Also computes the parts of Triton's cache keys that no launch changes.
+    if config.executor.device == "cuda":
+        from bulkhead.kernels.triton_ops.precompile import hash_kernels
 
-    They are a hash of Triton's own library, and one of each kernel's parsed source.
-    """
-    if config.executor.device != "cuda":
-        return
-    from triton.runtime.cache import triton_key
-    from triton.runtime.jit import JITFunction
-
-    from bulkhead.kernels import triton_ops
-
-    importlib.import_module("bulkhead.gpu.attention.flashinfer_backend")
-    triton_key()
-    for found in pkgutil.walk_packages(triton_ops.__path__, f"{triton_ops.__name__}."):
-        for value in vars(importlib.import_module(found.name)).values():
-            if isinstance(value, JITFunction):
-                hash(value)
+        importlib.import_module("bulkhead.gpu.attention.flashinfer_backend")
+        hash_kernels()

@@ -335,5 +335,7 @@ def kernels_for(executor: ExecutorConfig) -> Kernels:
     if executor.device == "cpu":
         return Kernels()
     from bulkhead.kernels.triton_ops.bundle import InvariantTritonKernels, TritonKernels
+    from bulkhead.kernels.triton_ops.precompile import hash_kernels
 
+    hash_kernels()
     return InvariantTritonKernels() if executor.deterministic else TritonKernels()

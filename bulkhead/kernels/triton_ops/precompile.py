@@ -1,6 +1,8 @@
 """Compiles many Triton kernels at once. A launch would wait for its own, one after another."""
 
+import importlib
 import os
+import pkgutil
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,6 +12,22 @@ import torch
 import triton
 from torch.overrides import TorchFunctionMode
 from tqdm import tqdm
+from triton.runtime.cache import triton_key
+
+from bulkhead.kernels import triton_ops
+
+
+def hash_kernels() -> None:
+    """Computes the parts of Triton's cache keys that no launch changes, always in one order.
+
+    In Triton 3.6, a kernel's hash depends on which of the functions that it calls were hashed
+    before it. A process that launched kernels in another order would compile some again.
+    """
+    triton_key()
+    for found in pkgutil.walk_packages(triton_ops.__path__, f"{triton_ops.__name__}."):
+        for value in vars(importlib.import_module(found.name)).values():
+            if isinstance(value, triton.JITFunction):
+                hash(value)
 
 
 class _Compilers(ThreadPoolExecutor):
