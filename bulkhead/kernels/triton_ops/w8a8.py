@@ -84,7 +84,7 @@ def _finished(total):
 
 @triton.jit
 def _products(
-    inputs, input_scales, padded, values, scales, expert, first, first_turn,
+    inputs, input_scales, live, padded, values, scales, expert, first, first_turn,
     TURNS: tl.constexpr, RAGGED: tl.constexpr, LAYOUT: tl.constexpr, GATED: tl.constexpr,
     OUTPUTS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
@@ -101,7 +101,9 @@ def _products(
     values += line[None, :] * LAYOUT.inputs
     up_scales = _weight_scales(scales, expert, first + width, rows + width, LAYOUT, shared)
     scales = _weight_scales(scales, expert, first, rows, LAYOUT, shared)
-    inputs, input_scales = inputs[:, None], input_scales[:, None]
+    # Rows without a token are masked. If every processor read one token for them instead, that
+    # token's lines of the L2 cache would limit the whole product.
+    inputs, input_scales, live = inputs[:, None], input_scales[:, None], live[:, None]
 
     total = tl.zeros((inputs.shape[0], OUTPUTS), tl.float32)
     up = tl.zeros((inputs.shape[0], OUTPUTS), tl.float32)
@@ -109,7 +111,8 @@ def _products(
     # Unless the loop names its stages, Triton prefetches the products' operands but no scales.
     for turn in tl.range(TURNS, num_stages=STAGES):
         depth = (first_turn + turn) * 128 + tl.arange(0, 128)
-        left = _load_block(inputs, depth[None, :], LAYOUT.inputs, RAGGED)
+        within = (depth[None, :] < LAYOUT.inputs) | (not RAGGED)
+        left = tl.load(inputs + depth[None, :], live & within, 0.0)
         right = _load_block(values, depth[:, None], LAYOUT.inputs, RAGGED)
         if GATED:
             up_right = _load_block(
@@ -117,7 +120,7 @@ def _products(
             )
         if by_block:
             group = tl.minimum(first_turn + turn, last) if RAGGED else first_turn + turn
-            input_scale = tl.load(input_scales + group * padded)
+            input_scale = tl.load(input_scales + group * padded, live, 0.0)
             total += tl.dot(left, right) * (input_scale * tl.load(scales + group))
             if GATED:
                 total = _finished(total)
@@ -127,7 +130,7 @@ def _products(
             if GATED:
                 up = tl.dot(left, up_right, up)
     if not by_block:
-        input_scale = tl.load(input_scales)
+        input_scale = tl.load(input_scales, live, 0.0)
         total *= input_scale * tl.load(scales)
         if GATED:
             up *= input_scale * tl.load(up_scales)
@@ -164,7 +167,7 @@ def _multiply_fp8(
     live = (result >= 0) & (result < count)
     token = tl.where(live, result, 0) // RESULTS_PER_INPUT
     total, up = _products(
-        inputs + token * LAYOUT.inputs, input_scales + token, padded, values, scales,
+        inputs + token * LAYOUT.inputs, input_scales + token, live, padded, values, scales,
         expert, block * OUTPUTS, split * turns, turns, turns * SPLITS * DEPTH > LAYOUT.inputs,
         LAYOUT, gated, OUTPUTS, STAGES,
     )  # fmt: skip
