@@ -22,7 +22,7 @@ from torch import Tensor
 from benchmarks.timing import graph_microseconds
 from bulkhead.kernels.matrices import Format, Matrix
 from bulkhead.kernels.triton_ops import linear
-from bulkhead.kernels.triton_ops.gemm import Tiling
+from bulkhead.kernels.triton_ops.gemm import Tiling, Tilings
 from bulkhead.kernels.triton_ops.gemv import int4_times_vector
 from bulkhead.kernels.types import SILU, Activation
 from tests.kernels.matrices import FOUR_BIT_KINDS, random_matrix
@@ -82,10 +82,7 @@ def candidates(form: Format, tokens: int) -> Iterator[tuple[str, Multiply]]:
     splitting = ENOUGH_WARPS if tokens <= 128 else ENOUGH_WARPS[:1]
     for (height, outputs, warps, stages), enough in itertools.product(tiles, splitting):
         tiling = Tiling(height, outputs, 128, warps, stages)
-        with (
-            mock.patch.dict(linear.TILINGS[form], {most: tiling}),
-            mock.patch.dict(linear._ENOUGH_WARPS, {form: enough}),
-        ):
+        with mock.patch.dict(linear.TILINGS[form], {most: Tilings.both(tiling, enough)}):
             yield f"{tiling}, {enough} warps in all", partial(linear._by_tiles, most=most)
 
 

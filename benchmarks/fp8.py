@@ -23,12 +23,12 @@ from benchmarks.timing import graph_microseconds
 from bulkhead.kernels.activations import Fp8Activations
 from bulkhead.kernels.matrices import BLOCK, FP8, Format, Matrix
 from bulkhead.kernels.triton_ops import experts, linear, w8a8
-from bulkhead.kernels.triton_ops.gemm import Tiling
+from bulkhead.kernels.triton_ops.gemm import Tiling, Tilings, splits_for
 from bulkhead.kernels.triton_ops.precompile import compiling_ahead
 from bulkhead.kernels.triton_ops.quantize import quantize
 from bulkhead.kernels.types import SILU
 
-TOKENS = 16, 32, 48, 64, 128, 192, 256, 512, 1024, 2048, 8192
+TOKENS = 1, 2, 16, 32, 64, 128, 192, 256, 512, 1024, 2048, 8192
 EXPERT_TOKENS = 64, 256, 384, 512, 896, 1024, 2048, 8192
 SWEPT_TOKENS = 64, 128, 256, 512, 8192
 EXPERTS, TOP_K, WIDTH, INNER = 128, 8, 2048, 768
@@ -108,10 +108,11 @@ def dense_candidates(shape: Dense, tokens: int, options: argparse.Namespace) -> 
         return gated(fp8_blockscale_gemm_sm90(hidden, matrix.values, None, matrix.scales))
 
     most = w8a8.size_class(w8a8.TILINGS, tokens)
-    tiling = w8a8.TILINGS[most].gated if activation else w8a8.TILINGS[most].plain
+    tilings = w8a8.TILINGS[most]
+    tiling = tilings.gated if activation else tilings.plain
     found: Candidates = {
         "weight-only": lambda: linear.project(hidden, next(matrices), activation),
-        "ours": partial(ours, tiling, w8a8.splits_for(sample, tiling, most)),
+        "ours": partial(ours, tiling, splits_for(*shape[:2], most, tiling, tilings.enough_warps)),
     }
     if w8a8.library_accepts(sample, hidden.dtype):
         found["torch"] = lambda: gated(w8a8.by_library(rounded(), next(matrices)))
@@ -136,7 +137,7 @@ def expert_candidates(tokens: int, options: argparse.Namespace) -> Candidates:
     if options.sweep:
         for gated, plain in itertools.product(GATED_TILINGS, PLAIN_TILINGS):
             if gated.tokens == plain.tokens:
-                run = partial(w8a8.experts, *inputs, tilings=w8a8.Tilings(gated, plain))
+                run = partial(w8a8.experts, *inputs, tilings=Tilings(gated, plain))
                 found[f"{tuple(gated)} and {tuple(plain)}"] = run
     return found
 

@@ -117,9 +117,9 @@ class ServerArgs(msgspec.Struct, frozen=True, kw_only=True):
         aliases="-q",
         synonyms={"compressed-tensors": "auto", "modelopt": "auto", "moe_wna16": "auto",
                   "awq_marlin": "awq", "gptq_marlin": "gptq", "modelopt_fp4": "nvfp4"})] = "auto"
-    fp8_activations: Annotated[Literal["auto", "never", "large-steps", "always"], _model(
+    fp8_activations: Annotated[Literal["auto", "never", "where-faster", "always"], _model(
         "When the inputs of FP8 matrices are rounded to FP8 too, which is faster and a little less "
-        "accurate. auto is large-steps on Ada and Hopper in 16 bits, or else never.")] = "auto"
+        "accurate. auto is where-faster on Ada and Hopper in 16 bits, or else never.")] = "auto"
     kv_cache_dtype: Annotated[Literal["auto", "fp8_e4m3"], _model(
         "auto is --dtype. fp8_e4m3 holds twice the tokens at a small cost in accuracy, and uses "
         "the checkpoint's KV scales if it has any.",

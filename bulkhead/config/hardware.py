@@ -333,7 +333,7 @@ def choose_fp8_activations(
     if asked == "auto":
         # From Blackwell on, torch has no product for blocks, and cuBLAS in 16 bits is hard to beat.
         faster = gpu and support.FP8_CAPABILITY <= gpu.capability < (10, 0) and dtype != "float32"
-        return "large-steps" if faster and fp8_weights else "never"
+        return "where-faster" if faster and fp8_weights else "never"
     if asked == "never":
         return asked
     if not fp8_weights:

@@ -12,11 +12,10 @@ from torch import Tensor
 
 from bulkhead.kernels.matrices import FP8
 
-WEIGHT_ONLY_TOKENS = 32
-"""Up to so many tokens, reading the weights takes all the time, and rounding would only add to it.
-`benchmarks/fp8.py` prints the crossover."""
+WEIGHT_ONLY_TOKENS = 1
+"""Up to so many tokens, FP8 activations are no faster. `benchmarks/fp8.py` prints the crossover."""
 
-WEIGHT_ONLY_PAIRS = 24
+WEIGHT_ONLY_PAIRS = 8
 """The same for experts, in the tokens that one gets on average."""
 
 SMALLEST_PEAK = 1e-12

@@ -15,7 +15,7 @@ from bulkhead.messages.parallelism import Parallelism, Shard
 
 DType: TypeAlias = Literal["bfloat16", "float16", "float32"]
 AttentionBackendName: TypeAlias = Literal["flashinfer", "triton", "native", "torch"]
-Fp8ActivationsMode: TypeAlias = Literal["never", "large-steps", "always"]
+Fp8ActivationsMode: TypeAlias = Literal["never", "where-faster", "always"]
 
 FALLBACK_BACKENDS: dict[AttentionBackendName, AttentionBackendName] = {
     "flashinfer": "triton",

@@ -18,7 +18,7 @@ FLAG = "--enable-deterministic-inference"
 def test_a_gpu_takes_triton_and_keeps_activations_in_16_bits(serve, equip):
     equip(H100)
     usual, own = (serve(f"--quantization fp8 {flag}").executor for flag in ("", FLAG))
-    assert (usual.attention_backend, usual.fp8_activations) == ("flashinfer", "large-steps")
+    assert (usual.attention_backend, usual.fp8_activations) == ("flashinfer", "where-faster")
     assert (own.attention_backend, own.fp8_activations) == ("triton", "never")
     assert own.deterministic and not usual.deterministic
 

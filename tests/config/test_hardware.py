@@ -313,13 +313,13 @@ def test_gpus_are_seen_as_torch_sees_them():
     [
         (None, "--quantization fp8", "never"),
         ((8, 6), "--quantization fp8", "never"),
-        ((8, 9), "--quantization fp8", "large-steps"),
-        ((9, 0), "--quantization fp8", "large-steps"),
+        ((8, 9), "--quantization fp8", "where-faster"),
+        ((9, 0), "--quantization fp8", "where-faster"),
         ((9, 0), "--quantization fp8 --dtype float32", "never"),
         ((9, 0), "--quantization fp8 --fp8-activations never", "never"),
         ((9, 0), "", "never"),
         ((10, 0), "--quantization fp8", "never"),
-        ((10, 0), "--quantization fp8 --fp8-activations large-steps", "large-steps"),
+        ((10, 0), "--quantization fp8 --fp8-activations where-faster", "where-faster"),
     ],
 )
 def test_the_choice_of_fp8_activations(serve, equip, capability, flags, expected):

@@ -60,7 +60,7 @@ def test_fp8_activations_stay_close_on_two_ranks(tmp_path):
     assert 0.002 < error_of(ranks, tmp_path, [20]) < 0.2
 
 
-def test_only_large_steps_are_rounded_and_only_attention_leaves_that_to_the_product(tmp_path):
+def test_a_lone_token_is_not_rounded_and_only_attention_leaves_that_to_the_product(tmp_path):
     inputs = Counter()
 
     class Counting(Kernels):
@@ -73,8 +73,9 @@ def test_only_large_steps_are_rounded_and_only_attention_leaves_that_to_the_prod
             return Kernels.gate_fp8(hidden, *rest)
 
     write_family("llama-fp8-static", tmp_path, num_hidden_layers=2)
-    flags = "--dtype float32 --fp8-activations large-steps --disable-radix-cache"
+    flags = "--dtype float32 --fp8-activations where-faster --disable-radix-cache"
     replica = Replica(configure(tmp_path, flags), Counting())
+    inputs.clear()  # of the warm-up
     assert error_of(replica, tmp_path, [WEIGHT_ONLY_TOKENS]) < 1e-4 and not inputs
     assert error_of(replica, tmp_path, [WEIGHT_ONLY_TOKENS + 1]) > 0.002
     assert inputs == {Fp8Activations: 4, torch.Tensor: 1}  # the last layer narrows after its qkv
@@ -82,7 +83,7 @@ def test_only_large_steps_are_rounded_and_only_attention_leaves_that_to_the_prod
 
 def test_the_keys_of_stored_pages_do_not_depend_on_fp8_activations(tmp_path):
     write_family("llama-fp8-static", tmp_path, vocab_size=8)
-    flags = "", "--fp8-activations large-steps"
+    flags = "", "--fp8-activations where-faster"
     keys = {
         Namespace.of(configure(tmp_path, f), weights.digest(filled(tmp_path, f))) for f in flags
     }
@@ -94,7 +95,7 @@ def test_the_keys_of_stored_pages_do_not_depend_on_fp8_activations(tmp_path):
 def test_fp8_activations_are_the_default_on_the_gpu_and_stay_close(tmp_path, family):
     write_family(family, tmp_path, decisive=True)
     config = configure(tmp_path, f"{ON_GPU} --attention-backend triton")
-    assert config.executor.fp8_activations == "large-steps"
+    assert config.executor.fp8_activations == "where-faster"
     assert error_of(Replica(config), tmp_path, [700, 40, 9]) < 0.2
 
 

@@ -54,7 +54,7 @@ class Fp8Method(QuantMethod):
 
     def input_group(self, matrix: Matrix, tokens: float) -> int:
         few = WEIGHT_ONLY_PAIRS if matrix.values.dim() == 3 else WEIGHT_ONLY_TOKENS
-        rounds = tokens > few if self.activations == "large-steps" else self.activations == "always"
+        rounds = {"never": False, "where-faster": tokens > few, "always": True}[self.activations]
         return matrix.block[1] if rounds else 0
 
     def warmup_tokens(self) -> set[int]:

@@ -117,11 +117,20 @@ def _fp4(words, factor, RUN: tl.constexpr, dtype: tl.constexpr):
 
 
 @triton.jit
+def _side_by_side(left, right):
+    """Joins two runs to [rows, 64]. No value leaves its register."""
+    return tl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 64)
+
+
+@triton.jit
 def product(
     inputs, live, values, scales, expert, rows, first_turn,
     TURNS: tl.constexpr, LAYOUT: tl.constexpr, RAGGED: tl.constexpr,
 ):  # fmt: skip
-    """`gemm.product` for these formats. A turn is one block."""
+    """`gemm.product` for these formats. A turn is one block.
+
+    It has two products, so that the tensor cores work on one half while the other is decoded.
+    """
     dtype: tl.constexpr = inputs.dtype.element_ty
     blocks: tl.constexpr = (LAYOUT.inputs + 127) // 128
     values += expert * (blocks * LAYOUT.outputs * 32)
@@ -135,10 +144,13 @@ def product(
         block = first_turn + turn
         at = (tl.minimum(block, blocks - 1) if RAGGED else block) * LAYOUT.outputs + rows
         words = tl.load(values + at[:, None] * 32 + column[None, :])
-        for run in tl.static_range(4):
-            depth = block * 128 + run * 32 + column[:, None]
+        for run in tl.static_range(0, 4, 2):
+            depth = block * 128 + run * 32 + tl.arange(0, 64)[:, None]
             right = tl.load(inputs + depth, live & ((depth < LAYOUT.inputs) | (not RAGGED)), 0)
-            left = decode(words, scales, at, run, LAYOUT, dtype)
+            left = _side_by_side(
+                decode(words, scales, at, run, LAYOUT, dtype),
+                decode(words, scales, at, run + 1, LAYOUT, dtype),
+            )
             total = tl.dot(left, right, total, input_precision="ieee")
     return rescale(total, scales, rows, LAYOUT, dtype)
 

@@ -35,6 +35,19 @@ class Tiling(NamedTuple):
     """Whether the result must have the same bits as that of any other such tiling."""
 
 
+class Tilings(NamedTuple):
+    """The tilings for one size of step. A gated matrix is tall, so it fills the GPU with fewer."""
+
+    gated: Tiling
+    plain: Tiling
+    enough_warps: int = 1056
+    """A short matrix is split along its inputs until about so many warps work on it."""
+
+    @classmethod
+    def both(cls, tiling: Tiling, enough_warps: int = 1056) -> "Tilings":
+        return cls(tiling, tiling, enough_warps)
+
+
 class Layout(NamedTuple):
     """The format and shape of a matrix, for which a kernel is compiled."""
 
@@ -76,14 +89,25 @@ def fit(tiling: Tiling, matrix: Matrix, hidden: Tensor) -> Tiling:
     if tiling.invariant and hidden.shape[1] <= BLOCK:
         # Where the loop has one turn, the compiler may add the bias first instead of last.
         tiling = tiling._replace(depth=BLOCK)
+    if matrix.format.four_bit and capability(hidden.device)[0] != 9:  # or registers would spill
+        tiling = tiling._replace(tokens=min(tiling.tokens, 128))
     if matrix.format.four_bit and tiling.tokens > 64 and capability(hidden.device)[0] in (10, 11):
-        # Each of a turn's four products gets an accumulator of its own in tensor memory.
+        # Each of a turn's products gets an accumulator of its own in tensor memory.
         tiling = tiling._replace(outputs=64, warps=4)
     weight_bits = {Format.PLAIN: 16, Format.FP8: 9}.get(matrix.format, 5)
     stage = tiling.depth * (tiling.tokens * 16 + tiling.outputs * weight_bits) // 8
     if tiling.outputs > 128 and 2 * stage > shared_memory(hidden.device):
         return fit(tiling._replace(outputs=128), matrix, hidden)
     return tiling._replace(stages=min(tiling.stages, shared_memory(hidden.device) // stage))
+
+
+def splits_for(outputs: int, inputs: int, tokens: float, tiling: Tiling, enough_warps: int) -> int:
+    """Into how many parts to split the inputs. Equal parts need no masks, so they are preferred."""
+    programs = max(1, tokens / tiling.tokens) * triton.cdiv(outputs, tiling.outputs)
+    most = max(1, min(int(enough_warps / (programs * tiling.warps)), inputs // 512))
+    turns = triton.cdiv(inputs, tiling.depth)
+    equal = max(splits for splits in range(1, most + 1) if turns % splits == 0)
+    return equal if 2 * equal > most else most
 
 
 def launch_options(tiling: Tiling) -> dict[str, Any]:
@@ -127,8 +151,8 @@ def _settled(total):
     """Makes an iteration wait for its product, by seeming to use it.
 
     Otherwise, on Hopper, the next turn decodes into registers that tensor cores may not have read
-    yet: https://github.com/triton-lang/triton/issues/9433. In a turn of several products, the first
-    and the last have registers of their own, and the others wait.
+    yet: https://github.com/triton-lang/triton/issues/9433. A turn of two products needs no help:
+    each has registers of its own, and the compiler waits between them.
     """
     if _COMPILED:
         total = tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, is_pure=True, pack=1)
@@ -196,8 +220,13 @@ def _multiply(
 ):  # fmt: skip
     gated: tl.constexpr = ACTIVATION is not None
     turns: tl.constexpr = (LAYOUT.inputs + SPLITS * DEPTH - 1) // (SPLITS * DEPTH)
-    token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
-    block, split, live = tl.program_id(1), tl.program_id(2), token < tokens
+    tile, block, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    if TOKENS >= 128:  # tiles that run together should share their tokens in the L2 cache
+        tiles, blocks = tl.num_programs(0), tl.num_programs(1)
+        program = block * tiles + tile
+        tile, block = tl.swizzle2d(program // blocks, program % blocks, tiles, blocks, 16)
+    token = tile.to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
+    live = token < tokens
     rows = rows_of(block, tl.arange(0, OUTPUTS), OUTPUTS, LAYOUT.outputs, gated, 8)
     await_inputs()
     total = product(

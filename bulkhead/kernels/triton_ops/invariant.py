@@ -26,7 +26,7 @@ from bulkhead.kernels.types import Activation, LogitsIndices, RowTables
 TOKEN_CLASSES = (16, 32, 64, 128, 256, 512, 1024)
 """Steps of up to each of these numbers of tokens share their tilings, and so do all longer ones."""
 
-TILINGS = {form: [*tilings.values()] for form, tilings in tuned.TILINGS.items()}
+TILINGS = {form: [each.plain for each in table.values()] for form, table in tuned.TILINGS.items()}
 TILINGS[Format.PLAIN] += [
     Tiling(128, 64, 128, 4, 4),
     Tiling(128, 128, 64, 8, 5),

@@ -13,47 +13,47 @@ from bulkhead.kernels.matrices import Format, Matrix
 from bulkhead.kernels.triton_ops import four_bit, swiglu
 from bulkhead.kernels.triton_ops.gemm import (
     Tiling,
+    Tilings,
     add_up,
     fp8_bits,
     multiply,
     operands,
     scale_offsets,
+    splits_for,
 )
 from bulkhead.kernels.triton_ops.gemv import int4_times_vector, times_vector
 from bulkhead.kernels.triton_ops.hardware import capability
 from bulkhead.kernels.triton_ops.layers import act_and_mul
 from bulkhead.kernels.types import Activation
 
-# Each tiling serves up to this many tokens. Past the last, cuBLAS wins, even with the expansion.
+# Each entry serves up to this many tokens. Past the last, cuBLAS wins, even with the expansion.
 _FOUR_BIT = {
-    16: Tiling(16, 64, 128, 4, 6),
-    32: Tiling(32, 128, 128, 8, 5),
-    64: Tiling(64, 128, 128, 8, 4),
-    128: Tiling(128, 128, 128, 8, 4),
-    # Wide tiles ask least of the L2 cache, since a token's values are four times a row's bytes.
-    256: Tiling(128, 256, 128, 8, 4),
-    512: Tiling(128, 256, 128, 8, 4),
-    1024: Tiling(128, 256, 128, 8, 4),
+    16: Tilings(Tiling(16, 128, 128, 4, 5), Tiling(16, 64, 128, 4, 6), 2112),
+    32: Tilings(Tiling(32, 128, 128, 4, 4), Tiling(32, 64, 128, 4, 4), 2112),
+    64: Tilings(Tiling(64, 128, 128, 4, 4), Tiling(64, 64, 128, 4, 4)),
+    128: Tilings.both(Tiling(128, 128, 128, 8, 3)),
+    256: Tilings.both(Tiling(128, 128, 128, 8, 4)),
+    512: Tilings.both(Tiling(256, 128, 128, 8, 3)),
+    1024: Tilings.both(Tiling(256, 128, 128, 8, 3)),
 }
 TILINGS = {
     Format.PLAIN: {
-        16: Tiling(16, 64, 128, 4, 8),
-        32: Tiling(32, 64, 128, 4, 7),
-        64: Tiling(64, 64, 128, 4, 5),
+        16: Tilings.both(Tiling(16, 64, 128, 4, 8), 528),
+        32: Tilings.both(Tiling(32, 64, 128, 4, 7), 528),
+        64: Tilings.both(Tiling(64, 64, 128, 4, 5), 528),
     },
     Format.FP8: {
-        16: Tiling(16, 64, 128, 4, 5),
-        32: Tiling(32, 64, 128, 4, 4),
-        64: Tiling(64, 128, 128, 8, 4),
-        128: Tiling(128, 128, 64, 4, 4),
-        256: Tiling(256, 128, 64, 8, 4),
-        512: Tiling(256, 128, 64, 8, 4),
-        1024: Tiling(256, 128, 64, 8, 4),
+        16: Tilings(Tiling(16, 64, 128, 4, 5), Tiling(16, 128, 128, 8, 5)),
+        32: Tilings(Tiling(32, 64, 128, 4, 4), Tiling(32, 128, 128, 4, 4), 528),
+        64: Tilings.both(Tiling(64, 128, 128, 8, 4)),
+        128: Tilings.both(Tiling(128, 128, 64, 4, 4)),
+        256: Tilings.both(Tiling(256, 128, 64, 8, 4)),
+        512: Tilings.both(Tiling(256, 128, 64, 8, 4)),
+        1024: Tilings.both(Tiling(256, 128, 64, 8, 4)),
     },
     Format.INT4: _FOUR_BIT,
     Format.NVFP4: _FOUR_BIT,
 }
-_ENOUGH_WARPS = {Format.PLAIN: 528, Format.FP8: 1024, Format.INT4: 1056, Format.NVFP4: 1056}
 
 SWIGLU_TOKENS = 1024
 """With fewer tokens, the tiles of the `swiglu` kernel fill the GPU too unevenly."""
@@ -109,11 +109,10 @@ def _by_cublas(hidden: Tensor, matrix: Matrix, activation: Activation | None) ->
 
 
 def _by_tiles(hidden: Tensor, matrix: Matrix, activation: Activation | None, most: int) -> Tensor:
-    # A short matrix is split along its inputs too, or most of the GPU would idle.
-    tiling, enough = TILINGS[matrix.format][most], _ENOUGH_WARPS[matrix.format]
-    programs = most // tiling.tokens * triton.cdiv(matrix.outputs, tiling.outputs)
-    splits = min(enough // (programs * tiling.warps), hidden.shape[1] // 512)
-    if splits <= 1:
+    gated, plain, enough_warps = TILINGS[matrix.format][most]
+    tiling = gated if activation else plain
+    splits = splits_for(matrix.outputs, hidden.shape[1], most, tiling, enough_warps)
+    if splits == 1:
         return multiply(hidden, matrix, tiling, 1, hidden.dtype, activation)[:, 0]
     out = add_up(multiply(hidden, matrix, tiling, splits, torch.float32), None, hidden.dtype)
     return _activated(out, activation)

@@ -17,7 +17,7 @@ from bulkhead.kernels.triton_ops.gating import apply_gate
 from bulkhead.kernels.triton_ops.pdl import await_inputs, overlapping
 from bulkhead.kernels.types import Activation
 
-SPLITS = {SHORT_TILE: 8, LONG_TILE: 4}
+SPLITS = {SHORT_TILE: 16, LONG_TILE: 2}
 COLUMNS = {SHORT_TILE: 256, LONG_TILE: 256}
 """By the size of a tile: the splits of the first kernel, and a program's outputs in the second."""
 DEPTH = 128

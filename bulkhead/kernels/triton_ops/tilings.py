@@ -1,11 +1,11 @@
-"""How the attention kernels cut their work. Tuned on an H100 by `benchmarks/attention.py`."""
+"""How the attention kernels cut their work. Tuned on Hopper by `benchmarks/attention.py`."""
 
 import attrs
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from bulkhead.kernels.triton_ops.hardware import shared_memory
+from bulkhead.kernels.triton_ops.hardware import capability, shared_memory
 from bulkhead.kernels.triton_ops.softmax import block_for
 from bulkhead.messages.model import HeadSpec
 
@@ -33,22 +33,22 @@ EXTEND = Tiling(lines=64, keys=64, warps=4, stages=2, programs=256, splits=16)
 PREFILL = Tiling(lines=128, keys=64, warps=8, stages=5, programs=128)
 
 # For heads of more than 128.
-WIDE_DECODE = Tiling(lines=16, keys=32, warps=4, stages=2, programs=512)
+WIDE_DECODE = Tiling(lines=16, keys=32, warps=4, stages=5, programs=256)
 WIDE_EXTEND = Tiling(lines=64, keys=32, warps=4, stages=2, programs=256, splits=16)
 WIDE_PREFILL = Tiling(lines=128, keys=32, warps=8, stages=5, programs=128)
 
 # For heads of 512. Registers hold the results of 128 lines only if the values are halved.
 DECODE_512 = Tiling(lines=16, keys=32, warps=4, stages=2, programs=256, splits=64)
 EXTEND_512 = Tiling(lines=64, keys=32, warps=8, stages=3, programs=128, splits=16)
-PREFILL_512 = Tiling(lines=128, keys=32, warps=8, stages=3, programs=64, value_parts=2)
+PREFILL_512 = Tiling(lines=128, keys=32, warps=8, stages=2, programs=64, value_parts=2)
 
 ABSORBED = Tiling(lines=16, keys=64, warps=4, stages=2, programs=128)
 FP8_ABSORBED = Tiling(lines=16, keys=32, warps=4, stages=2, programs=256)
 WIDE_ABSORBED = Tiling(lines=64, keys=64, warps=8, stages=2, programs=128)
 EXPANDED = Tiling(lines=128, keys=64, warps=8, stages=3, programs=1)
 
-STRIPED = Tiling(lines=64, keys=64, warps=4, stages=3, programs=256, splits=16)
-"""For `striped_attention`. It has not been tuned. Its `splits` is part of what decides the bits."""
+STRIPED = Tiling(lines=64, keys=32, warps=4, stages=5, programs=256, splits=16)
+"""For `striped_attention`. Its `splits` is part of what decides the bits."""
 STRIPED_COLUMNS = 128
 """A program there keeps two results in registers, which have room for so many columns."""
 
@@ -62,6 +62,8 @@ def tilings_for(
     """Returns the tilings for attention over the pool, from decode to prefill."""
     if heads.latent:
         tuned = [FP8_ABSORBED if fp8_kv else ABSORBED, WIDE_ABSORBED]
+        if capability(device)[0] >= 10:  # its products need a second copy of each tile of keys
+            tuned[1] = attrs.evolve(WIDE_ABSORBED, keys=16)
         widths = heads.cached_dim, heads.cached_dim
     elif heads.head_dim == 512:
         tuned, widths = [DECODE_512, EXTEND_512, PREFILL_512], (512, 1024)
@@ -80,7 +82,8 @@ def striped_tiling(heads: HeadSpec, dtype: torch.dtype, device: torch.device) ->
     width = block_for(heads.latent.kv_lora_rank if heads.latent else heads.head_dim)
     tiling, parts = STRIPED, max(1, width // STRIPED_COLUMNS)
     if parts > 1:
-        tiling = attrs.evolve(tiling, keys=32, programs=tiling.programs // parts, value_parts=parts)
+        programs = tiling.programs // parts
+        tiling = attrs.evolve(tiling, stages=3, programs=programs, value_parts=parts)
     key_width = max(width, heads.cached_dim)
     fitted = _fitted(tiling, tiling.stages // 2 + 1, key_width, key_width + width, dtype, device)
     return attrs.evolve(fitted, value_parts=parts)
@@ -98,13 +101,16 @@ def _fitted(
     dtype: torch.dtype,
     device: torch.device,
 ) -> Tiling:
-    """Returns `tiling`, or a small one if it would not fit in registers or shared memory."""
+    """Returns `tiling`, with fewer stages or else a small tile if it does not fit the device."""
     parts = tiling.value_parts
     loaded = query_width + (kv_width - query_width) // parts
     needed = dtype.itemsize * (tiling.lines * query_width + tiling.keys * loaded * buffers)
     in_registers = dtype.itemsize == 2 and tiling.lines * kv_width <= LARGEST_TILE * parts
     if in_registers and needed <= shared_memory(device):
         return tiling
+    if in_registers and buffers > 2:  # with one buffer, a tile takes more than is estimated here
+        shorter = attrs.evolve(tiling, stages=tiling.stages * (buffers - 1) // buffers)
+        return _fitted(shorter, buffers - 1, query_width, kv_width, dtype, device)
     most = 32 if query_width <= 256 else 16
     lines = min(tiling.lines, most)
     return attrs.evolve(tiling, lines=lines, keys=most, warps=4, stages=1, value_parts=1)

@@ -19,7 +19,15 @@ from bulkhead.kernels.activations import WEIGHT_ONLY_PAIRS, Activations, Fp8Acti
 from bulkhead.kernels.matrices import BLOCK, FP8, Format, Matrix
 from bulkhead.kernels.triton_ops.experts import Tiles, sort_pairs
 from bulkhead.kernels.triton_ops.gating import apply_gate
-from bulkhead.kernels.triton_ops.gemm import Tiling, add_up, launch_options, operands, scale_offsets
+from bulkhead.kernels.triton_ops.gemm import (
+    Tiling,
+    Tilings,
+    add_up,
+    launch_options,
+    operands,
+    scale_offsets,
+    splits_for,
+)
 from bulkhead.kernels.triton_ops.hardware import shared_memory
 from bulkhead.kernels.triton_ops.layers import act_and_mul
 from bulkhead.kernels.triton_ops.pdl import await_inputs
@@ -31,29 +39,22 @@ log = logging.getLogger(__name__)
 _COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 
 
-class Tilings(NamedTuple):
-    gated: Tiling
-    """It reads two rows for each output. With 128 outputs it can also quantise them, as a group."""
-    plain: Tiling
-
-
-_LARGE = Tilings(Tiling(128, 128, 128, 8, 4), Tiling(128, 128, 128, 8, 4))
+# A gated tiling reads two rows for each output. With 128 outputs, it quantises them as a group.
+_LARGE = Tilings.both(Tiling(128, 128, 128, 8, 4))
 
 # Each entry serves up to this many tokens, or for experts, this many pairs an expert on average.
 TILINGS: dict[float, Tilings] = {
-    64: Tilings(Tiling(64, 64, 128, 4, 4), Tiling(64, 64, 128, 4, 6)),
-    128: _LARGE,
-    256: _LARGE,
+    64: Tilings(Tiling(64, 64, 128, 4, 4), Tiling(64, 64, 128, 4, 6), 792),
+    128: Tilings(_LARGE.gated, Tiling(64, 64, 128, 4, 6)),
+    256: Tilings(_LARGE.gated, Tiling(64, 128, 128, 4, 4)),
     math.inf: _LARGE,
 }
 EXPERT_TILINGS: dict[float, Tilings] = {
-    56: Tilings(Tiling(64, 128, 128, 8, 4), Tiling(64, 128, 128, 4, 3)),
-    math.inf: Tilings(Tiling(128, 128, 128, 8, 4), Tiling(128, 64, 128, 4, 3)),
+    160: Tilings(Tiling(64, 128, 128, 8, 4), Tiling(64, 128, 128, 4, 3)),
+    math.inf: _LARGE,
 }
-ENOUGH_WARPS = 1056
-"""A short matrix is split along its inputs until it has about so many."""
 
-LIBRARY_TOKENS, LIBRARY_RESULTS = 129, 1 << 21
+LIBRARY_TOKENS, LIBRARY_RESULTS = 65, 900_000
 """`_scaled_mm` takes a product with at least so many tokens, and so many tokens times outputs."""
 
 
@@ -312,13 +313,6 @@ def size_class(table: dict[float, Tilings], size: float) -> float:
     return next(most for most in table if size <= most)
 
 
-def splits_for(matrix: Matrix, tiling: Tiling, tokens: float) -> int:
-    programs = max(1, tokens / tiling.tokens) * triton.cdiv(matrix.outputs, tiling.outputs)
-    turns = triton.cdiv(matrix.values.shape[1], tiling.depth)
-    most = min(int(ENOUGH_WARPS / (programs * tiling.warps)), turns // 4)
-    return max(splits for splits in range(1, max(1, most) + 1) if turns % splits == 0)
-
-
 def project(hidden: Activations, matrix: Matrix, activation: Activation | None = None) -> Tensor:
     hidden = _quantized(hidden, matrix)
     if _suits_library(hidden, matrix):
@@ -327,10 +321,11 @@ def project(hidden: Activations, matrix: Matrix, activation: Activation | None =
             return out
         gates, ups = out.chunk(2, dim=1)
         return act_and_mul(gates, ups, activation)
-    gated, plain = TILINGS[most := size_class(TILINGS, len(hidden))]
+    gated, plain, enough_warps = TILINGS[most := size_class(TILINGS, len(hidden))]
     if activation:
         return by_tiles(hidden, matrix, activation, gated)
-    return by_tiles(hidden, matrix, None, plain, splits_for(matrix, plain, most))
+    splits = splits_for(matrix.outputs, hidden.values.shape[1], most, plain, enough_warps)
+    return by_tiles(hidden, matrix, None, plain, splits)
 
 
 def gate(hidden: Activations, matrix: Matrix, activation: Activation, group: int) -> Fp8Activations:
@@ -356,7 +351,7 @@ def experts(
     count, pairs = len(gate_up.values), ids.numel()
     if (len(down.values), down.outputs) != (count, hidden.shape[1]):
         raise ValueError("the two stacks differ in their number of experts or in their width")
-    gated, plain = tilings or EXPERT_TILINGS[size_class(EXPERT_TILINGS, pairs / count)]
+    gated, plain, _ = tilings or EXPERT_TILINGS[size_class(EXPERT_TILINGS, pairs / count)]
     assert gated.tokens == plain.tokens
     tiles = sort_pairs(ids, count, gated.tokens)
     before, after = (weights, None) if weight_on_input else (None, weights)

@@ -26,8 +26,8 @@ from bulkhead.kernels.triton_ops.gated_delta.common import (
 )
 from bulkhead.kernels.triton_ops.pdl import await_inputs, overlapping, prefetch
 
-LAUNCH = {"ROWS": 32, "PREFETCH": True, "num_warps": 4, "maxnreg": 168}
-"""A snapshot is read `ROWS` at a time, so that three programs fit on a processor, and memory stays
+LAUNCH = {"ROWS": 16, "PREFETCH": True, "num_warps": 2, "maxnreg": 255}
+"""A snapshot is read `ROWS` at a time, so that four programs fit on a processor, and memory stays
 busy while one of them computes. `benchmarks/gated_delta.py` times other values."""
 
 
