@@ -31,7 +31,7 @@ def test_a_stream_keeps_its_unloaded_adapter_through_every_death(launch, adapter
     server = launch(*flags, "--lora-modules", f"first={adapters}/first", patience_s=FIRST_START_S)
     body = {"lora_name": "second", "lora_path": f"{adapters}/second"}
     server.post("/v1/load_lora_adapter", **body).raise_for_status()
-    shutil.rmtree(adapters)
+    moved = adapters.rename(adapters.with_name("moved"))
 
     def text(model):
         return server.complete(**tiny.request(1, 8, model=model))["choices"][0]["text"]
@@ -49,9 +49,13 @@ def test_a_stream_keeps_its_unloaded_adapter_through_every_death(launch, adapter
             with server.recording():
                 server.signal(role)
             stream.advance(5)
+        stream.close()
+        assert text("first") == texts["first"]
+        assert server.post("/v1/completions", **reference.body).status_code == 404
+        # A fast stream has passed the end of the reference, which must then be run further.
+        body["lora_path"] = f"{moved}/second"
+        server.post("/v1/load_lora_adapter", **body).raise_for_status()
         reference.check(stream)
-    assert text("first") == texts["first"]
-    assert server.post("/v1/completions", **reference.body).status_code == 404
 
 
 def run_batch(engine, folder, *models):
