@@ -49,8 +49,8 @@ def grid(**values: list[Any]) -> list[Launch]:
 TUNED = {"decode": fused.decode.LAUNCH, **fused.prefill.LAUNCHES}
 SWEEPS = {
     "decode": [
-        *grid(ROWS=[8, 16, 32], PREFETCH=[False, True], num_warps=[2]),
-        *grid(ROWS=[32, 64], PREFETCH=[False], num_warps=[4], maxnreg=[168, 255]),
+        *grid(ROWS=[8, 16, 32], num_warps=[2]),
+        *grid(ROWS=[32, 64], num_warps=[4], maxnreg=[168, 255]),
     ],
     "convolve": grid(LINES=[8, 16, 32], num_warps=[2, 4]),
     "prepare": grid(maxnreg=[128, 168, 255]),

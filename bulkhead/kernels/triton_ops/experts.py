@@ -24,6 +24,7 @@ _FOUR_BIT = {
     10: Tiling(16, 128, 128, 4, 3),
     24: Tiling(32, 128, 128, 4, 3),
     56: Tiling(64, 128, 128, 4, 3),
+    256: Tiling(64, 128, 128, 4, 4),
     math.inf: Tiling(128, 128, 128, 4, 2),
 }
 TILINGS: dict[Format, dict[float, Tiling]] = {

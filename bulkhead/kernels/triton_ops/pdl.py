@@ -32,19 +32,3 @@ def await_inputs(hold_next=False):
         else:
             tl.extra.cuda.gdc_launch_dependents()
             tl.extra.cuda.gdc_wait()
-
-
-@triton.jit
-def prefetch(start, BYTES: tl.constexpr):
-    """Has the copy engine bring bytes into the L2 cache. Both arguments are multiples of 16."""
-    if _supported():
-        tl.inline_asm_elementwise(
-            """{
-            .reg .pred first;
-            mov.u32 $0, %tid.x;
-            setp.eq.u32 first, $0, 0;
-            @first cp.async.bulk.prefetch.L2.global [$1], $2;
-            }""",
-            "=&r,l,r", [start.to(tl.int64), tl.full((), BYTES, tl.int32)], tl.int32,
-            is_pure=False, pack=1,
-        )  # fmt: skip

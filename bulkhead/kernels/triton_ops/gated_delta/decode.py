@@ -24,9 +24,9 @@ from bulkhead.kernels.triton_ops.gated_delta.common import (
     slot_of,
     state_in,
 )
-from bulkhead.kernels.triton_ops.pdl import await_inputs, overlapping, prefetch
+from bulkhead.kernels.triton_ops.pdl import await_inputs, overlapping
 
-LAUNCH = {"ROWS": 16, "PREFETCH": True, "num_warps": 2, "maxnreg": 255}
+LAUNCH = {"ROWS": 32, "num_warps": 2, "maxnreg": 255}
 """A snapshot is read `ROWS` at a time, so that four programs fit on a processor, and memory stays
 busy while one of them computes. `benchmarks/gated_delta.py` times other values."""
 
@@ -82,7 +82,7 @@ def _decode(
     rows, offsets, lengths, snapshot_pages, entry_pages, eps,
     L: tl.constexpr, QKVZ_STRIDE: tl.constexpr, BA_STRIDE: tl.constexpr,
     SNAPSHOT_BYTES: tl.constexpr, ENTRY_BYTES: tl.constexpr, PAGES_STRIDE: tl.constexpr,
-    PAGE: tl.constexpr, ROWS: tl.constexpr, PREFETCH: tl.constexpr,
+    PAGE: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     """The heads that share a key all write it, with the same values, and read their own copy."""
     dtype: tl.constexpr = qkvz.dtype.element_ty
@@ -107,11 +107,6 @@ def _decode(
     for token in tl.range(first, end, num_stages=1, disable_licm=True):
         snapshot = tl.load(snapshot_pages + position // PAGE - 1, position >= PAGE, RESERVED)
         page, within = tl.load(entry_pages + position // PAGE), position % PAGE
-        if PREFETCH:
-            size: tl.constexpr = L.key_dim * L.value_dim
-            prefetch(
-                slot_of(snapshots, snapshot, SNAPSHOT_BYTES, tl.float32) + head * size, 4 * size
-            )
         q, q_tap = _convolve_past(
             conv, snapshots, entries, snapshot, page, within, q_channel,
             L, SNAPSHOT_BYTES, ENTRY_BYTES, PAGE,
