@@ -9,6 +9,7 @@ import pytest
 import torch
 from llguidance import LLMatcher
 
+from bulkhead.actors.executor import late_warm_up
 from bulkhead.gpu.models.transformers_backend import config as backend
 from bulkhead.gpu.models.transformers_backend import trace
 from bulkhead.gpu.runner.checks import HostBatch
@@ -94,8 +95,9 @@ def test_steps_with_prompts(tmp_path, monkeypatch, on_device, graphed, family):
 
 @pytest.mark.parametrize(("device", "family"), cases(["qwen3.5", "gemma4-small"], ["deepseek-v3"]))
 def test_a_hurried_successor_captures_its_graphs_between_steps(
-    tmp_path, on_device, graphed, family
+    tmp_path, on_device, graphed, family, monkeypatch
 ):
+    monkeypatch.setattr(late_warm_up, "STEPS_PER_CAPTURE", 2)
     write_family(family, tmp_path)
     eager = Replica(configure(tmp_path, f"{CROWDED} {on_device} --disable-cuda-graph"))
     drafting = "--speculative-algorithm NGRAM --disable-speculative-backoff" * (family != "qwen3.5")
@@ -114,6 +116,19 @@ def test_a_hurried_successor_captures_its_graphs_between_steps(
     assert list(map(tokens_of, replies)) == list(map(tokens_of, expected))
     assert left[2] >= 3 and left[2:] == sorted(left[2:], reverse=True) and left[-1] == 0
     assert {was_graph for *_, was_graph in steps} == {False, True}
+
+
+def test_a_hurried_successor_decodes_in_a_graph_long_before_it_has_captured_all(tmp_path, graphed):
+    write_family("qwen2-tied", tmp_path)
+    config = configure(tmp_path, "--dtype float32 --max-running-requests 4")
+    replica = graphed(config)
+    replica.take_over(with_graphs(config), hurried=lambda: True)
+    left = replica.prepared.runner.uncaptured
+    before = len(left)
+    replica.generate(PROMPTS[:1], 20)
+    assert len(left) == before - 1 > 1
+    stats = replica.scheduler.stats
+    assert stats.graphed_decode_steps >= 20 - late_warm_up.FIRST_STEPS > stats.eager_decode_steps
 
 
 @pytest.mark.gpu

@@ -1,7 +1,6 @@
 """Adapters on a real server and in an engine: they outlive every actor, and their own folders."""
 
 import json
-import shutil
 
 import pytest
 

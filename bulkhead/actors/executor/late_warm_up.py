@@ -14,12 +14,14 @@ log = logging.getLogger(__name__)
 
 FIRST_STEPS = 3
 """So many steps run before the first capture, so that every stream has resumed by then."""
+STEPS_PER_CAPTURE = 64
+"""A capture takes as long as a dozen steps, so once decodes have a graph, the rest can wait."""
 LOADING_S = 1.0
 """The watchdog's estimate for a capture, and for the libraries that a first launch loads."""
 
 
 class LateWarmUp:
-    """Captures a graph before each step. That follows from the steps alone, so ranks agree."""
+    """Captures graphs between steps, at times that follow from the steps alone, so ranks agree."""
 
     def __init__(self, prepared: Prepared) -> None:
         self.done = False
@@ -37,7 +39,8 @@ class LateWarmUp:
         if self._steps <= FIRST_STEPS or step.isolated:  # a capture's fault would be the suspect's
             return
         if self._runner.uncaptured:
-            self._runner.capture_between_steps()
+            if not self._runner.decodes_have_graphs or self._steps % STEPS_PER_CAPTURE == 0:
+                self._runner.capture_between_steps()
             return
         self.done = True
         log.info("warm after %d steps and %.2f s", self._steps, self._elapsed_s())

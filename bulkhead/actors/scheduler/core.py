@@ -71,6 +71,8 @@ class Scheduler:
         self._isolated = Isolation(self._is_suspect, self._start_canary)
         self._abandoned: set[RequestId] = set()
         """Suspects that no client waits for. Each is ended as soon as it is cleared."""
+        self._redoing: list[Request] = []
+        """The running requests that have yet to redo what they lost with the last executor."""
         self._running_alone: Isolated = None
         """Whether the steps in flight hold only the canary, or only a suspect."""
         self._stalled_since: dict[Epoch, float] = {}
@@ -243,13 +245,24 @@ class Scheduler:
         # Suspects are left only while they wait for a slow grammar, which must not stop the others.
         self._running_alone = None
         suspects = self._queued_suspects()
-        # After a takeover, streams that were flowing get a step to themselves.
-        resuming = self._stalled_since and not planner.inflight
-        if resuming and (step := planner.plan(now, prefill=False, without=suspects)):
-            return step
+        if self._resuming(suspects):
+            step = planner.plan(now, prefill=False, without=suspects)
+            if step or planner.inflight:
+                return step
         if self._audit.done:
             self.admission.admit(now)
         return planner.plan(now, prefill=True, without=suspects)
+
+    def _resuming(self, isolated: list[Request]) -> bool:
+        """After a takeover, decodes run by themselves until they have redone their lost work.
+
+        If a prompt then faults again, it alone has two strikes, and no other request is isolated.
+        """
+        if self._stalled_since and not self.planner.inflight:
+            return True
+        self._redoing = [r for r in self._redoing if r.is_suspect and r.phase is Phase.RUNNING]
+        decodes = (r for r in self._redoing if r.can_run and r.num_tokens_to_schedule <= 1)
+        return any(request not in isolated for request in decodes)
 
     def _submit(self, submit: Submit, now: float) -> None:
         earlier = self._requests.get(submit.id)
@@ -404,6 +417,7 @@ class Scheduler:
         self._stalled_since[dead] = self._last_progress if inflight else now
         self._serving = False
         self.planner.abandon_inflight(now)
+        self._redoing = list(interrupted)
         for request in reversed(interrupted):
             if request.phase is Phase.ENDED:
                 self._revive(request, now)

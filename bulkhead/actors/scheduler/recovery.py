@@ -72,7 +72,8 @@ class CacheAudit:
 
     def __init__(self, cache: KVCacheManager) -> None:
         self._cache = cache
-        self._pending = [(node, node.page) for node in dict.fromkeys(cache.evictable_nodes())]
+        # Every stream waits for this, so it must not take a step of Python for each node.
+        self._pending = cache.evictable_nodes()
         self._asked: dict[int, TreeNode] | None = None
 
     @property
@@ -84,7 +85,7 @@ class CacheAudit:
             return None
         size = self._cache.pool.total // AUDIT_SLICES + 1
         taken, self._pending = self._pending[:size], self._pending[size:]
-        self._asked = {page: node for node, page in taken if _still_holds(node, page)}
+        self._asked = {node.page: node for node in taken if node.parent is not None}
         return self._cache.describe(self._asked.values())
 
     def on_answer(self, bad_pages: Iterable[int]) -> list[TreeNode]:
@@ -95,7 +96,7 @@ class CacheAudit:
 
 
 def _still_holds(node: TreeNode, page: int) -> bool:
-    """A node may have been evicted, or given a fresh page, since the audit began."""
+    """A node may have been evicted, or given a fresh page, since it was asked about."""
     return node.parent is not None and node.page == page
 
 

@@ -319,8 +319,10 @@ class FaultHandler:
         actions = []
         if finding.convicted:
             actions.append("the request that faulted alone is failed")
-        elif finding.isolate:
-            actions.append(f"{len(finding.isolate)} suspects run one at a time")
+        elif count := len(finding.isolate):
+            actions.append(
+                f"{count} suspects run one at a time" if count > 1 else "a suspect runs alone"
+            )
         if finding.feature_suspected and (action := self._fall_back(dead, copying=copying)):
             actions.append(action)
             self._attribution.refund_after_fallback(dead.replica)

@@ -87,6 +87,11 @@ class DecodeGraphs:
         shapes = [(size, count) for count, sizes in self._sizes.items() for size in sizes]
         return sorted(shapes, key=lambda shape: -shape[0] * shape[1])
 
+    @property
+    def covering(self) -> list[tuple[int, int]]:
+        """The largest shape of each kind. With padding, they serve all that any graph does."""
+        return [(size, count) for size, count in self.shapes if size == self._sizes[count][-1]]
+
     def shape_for(self, batch: HostBatch) -> tuple[int, int] | None:
         """The shape of the smallest captured graph that can run the batch, if there is one."""
         if not self.captured:

@@ -245,9 +245,14 @@ class ModelRunner:
         self.pools = pools
         if self._config.executor.cuda_graph_max_bs:
             self._prefill_graphs.captured = dict.fromkeys(buckets := self._prefill_graphs.buckets)
-            self.uncaptured += [*reversed(buckets), *self._graphs.shapes]
+            order = [*self._graphs.covering, *reversed(buckets), *self._graphs.shapes]
+            self.uncaptured += dict.fromkeys(order)
         while self.uncaptured and not hurried():
             self._capture_next()
+
+    @property
+    def decodes_have_graphs(self) -> bool:
+        return all(shape in self._graphs.captured for shape in self._graphs.covering)
 
     def capture_between_steps(self) -> None:
         """Captures one more graph. Like a step's padding, that writes only to the reserved page."""

@@ -1,4 +1,4 @@
-"""What a step of decodes costs, in lines of Python run, which no other process can disturb."""
+"""What steps and takeovers cost, in lines of Python run, which no other process can disturb."""
 
 import gc
 import sys
@@ -7,20 +7,14 @@ from bulkhead.actors.scheduler import admission
 from bulkhead.actors.scheduler.cache.radix_cache import RadixCache
 from bulkhead.messages.base import pack, unpack
 from bulkhead.messages.page_key import CacheKey
-from bulkhead.messages.steps import Step, StepFinished
+from bulkhead.messages.steps import Step, StepFinished, Verified
 from tests.actors.scheduler.driver import TOKEN, Driver, prompt, request
 
 STEPS = 16
 
 
-def lines_per_row(rows, queued=0, cached_pages=0):
-    pool_tokens = 16 * (cached_pages or 4 * rows)
-    driver = Driver(pool_tokens, max_running_requests=rows, page_size=16, prefill_tokens=16384)
-    driver.run(*(request(-id, [id] * 256, 1) for id in range(1, cached_pages // 16 + 1)))
-    driver.tell(*(request(id, [id] * (1 + id % 16), 40) for id in range(rows + queued)))
-    for _ in range(3):
-        driver.finish()
-    scheduler, [step], lines = driver.scheduler, driver.steps, 0
+def lines_run(work):
+    lines = 0
 
     def count(*_):
         nonlocal lines
@@ -31,14 +25,46 @@ def lines_per_row(rows, queued=0, cached_pages=0):
     gc.disable()  # a collection would run other tests' finalisers and Hypothesis's callback
     sys.settrace(count)
     try:
-        for _ in range(STEPS):
-            scheduler.receive(StepFinished(step.number, pack([TOKEN]) * rows), 0.0)
-            [step] = [message for _, message in scheduler.advance(0.0) if type(message) is Step]
+        work()
     finally:
         sys.settrace(earlier)
         gc.enable()
+    return lines
+
+
+def decoding(rows, queued=0, cached_pages=0):
+    pool_tokens = 16 * (cached_pages or 4 * rows)
+    driver = Driver(pool_tokens, max_running_requests=rows, page_size=16, prefill_tokens=16384)
+    driver.run(*(request(-id, [id] * 256, 1) for id in range(1, cached_pages // 16 + 1)))
+    driver.tell(*(request(id, [id] * (1 + id % 16), 40) for id in range(rows + queued)))
+    for _ in range(3):
+        driver.finish()
+    return driver
+
+
+def lines_per_row(rows, **load):
+    driver = decoding(rows, **load)
+    scheduler, [step] = driver.scheduler, driver.steps
+
+    def run():
+        nonlocal step
+        for _ in range(STEPS):
+            scheduler.receive(StepFinished(step.number, pack([TOKEN]) * rows), 0.0)
+            [step] = [message for _, message in scheduler.advance(0.0) if type(message) is Step]
+
+    lines = lines_run(run)
     assert step.counts == pack([1]) * rows
     return lines / STEPS / rows
+
+
+def test_a_takeover_takes_no_step_for_each_cached_page_before_streams_go_on():
+    def lines(cached_pages):
+        driver = decoding(8, cached_pages=cached_pages)
+        driver.kill_executor()
+        driver.promote()
+        return lines_run(lambda: driver.scheduler.receive(Verified(b""), 0.0))
+
+    assert lines(2048) == lines(256)
 
 
 def test_it_grows_no_faster_than_the_rows_and_not_with_the_queue_or_the_tree():

@@ -66,12 +66,25 @@ def test_a_bad_page_is_recomputed_with_all_that_follows_and_the_stall_is_reporte
     assert driver.take(Resumed) == [Resumed(1, 2500.0, recomputed_tokens=6)]
 
 
-def test_streams_that_were_flowing_go_first():
+def test_streams_that_were_flowing_lose_their_strikes_before_a_prompt_can_fault_again():
     driver = decoding(prefill_tokens=16)
     driver.tell(request(2, prompt(100, 40)))
     driver.finish()
-    driver.take_over()
+    first = {each.id: each for each in driver.take_over().requests}
+    for _ in range(2):
+        assert driver.batches == [{1: 1}, {1: 1}]
+        driver.finish()
     assert driver.batches == [{1: 1}, {1: 1, 2: 16}]
+    cleared = {each.id: each.reached >= first[each.id].goal for each in driver.take_over().requests}
+    assert cleared == {1: True, 2: False}
+
+
+def test_a_stream_that_must_be_recomputed_does_not_wait_for_the_others_to_end():
+    driver = Driver(pool_tokens=80, steps_in_flight=2)
+    driver.tell(request(1, prompt(10, 9), 20), request(2, prompt(50, 9), 20))
+    driver.finish()
+    driver.take_over(bad_pages=[19])
+    assert next(n for n, batch in enumerate(driver.run()) if 1 in batch) == 3
 
 
 def test_the_cache_is_audited_behind_the_streams_and_before_any_admission():

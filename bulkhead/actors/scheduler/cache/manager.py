@@ -6,7 +6,8 @@ in use (in a request's table, or kept until a step or a copy has finished with i
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
+from itertools import chain
 
 from bulkhead.actors.scheduler.cache.group import (
     RECENT_SHARE,
@@ -256,11 +257,11 @@ class KVCacheManager:
         for node in list(self.tree.root.children.values()):
             self.discard(node)
 
-    def evictable_nodes(self) -> Iterator[TreeNode]:
-        """The nodes with an evictable page in any group. A node may come more than once."""
-        yield from self.tree.evictable
-        for group in self.secondary.values():
-            yield from group.evictable_nodes()
+    def evictable_nodes(self) -> list[TreeNode]:
+        """The nodes with an evictable page in any group, each once."""
+        others = (group.evictable_nodes() for group in self.secondary.values())
+        in_use = (node for node in chain.from_iterable(others) if node not in self.tree.evictable)
+        return [*self.tree.evictable, *dict.fromkeys(in_use)]
 
     def describe(self, nodes: Collection[TreeNode]) -> Verify:
         """The nodes' pages in every group, with what the executor should find in them."""
