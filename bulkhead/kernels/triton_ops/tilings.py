@@ -62,7 +62,7 @@ def tilings_for(
     """Returns the tilings for attention over the pool, from decode to prefill."""
     if heads.latent:
         tuned = [FP8_ABSORBED if fp8_kv else ABSORBED, WIDE_ABSORBED]
-        if capability(device)[0] >= 10:  # its products need a second copy of each tile of keys
+        if capability(device)[0] >= 10:  # where Triton 3.6 would take 345 KiB of shared memory
             tuned[1] = attrs.evolve(WIDE_ABSORBED, keys=16)
         widths = heads.cached_dim, heads.cached_dim
     elif heads.head_dim == 512:
