@@ -245,7 +245,8 @@ class ModelRunner:
         self.pools = pools
         if self._config.executor.cuda_graph_max_bs:
             self._prefill_graphs.captured = dict.fromkeys(buckets := self._prefill_graphs.buckets)
-            order = [*self._graphs.covering, *reversed(buckets), *self._graphs.shapes]
+            decodes = self._graphs
+            order: list[GraphShape] = [*decodes.covering, *reversed(buckets), *decodes.shapes]
             self.uncaptured += dict.fromkeys(order)
         while self.uncaptured and not hurried():
             self._capture_next()
