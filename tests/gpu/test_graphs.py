@@ -118,9 +118,11 @@ def test_a_hurried_successor_captures_its_graphs_between_steps(
     assert {was_graph for *_, was_graph in steps} == {False, True}
 
 
-def test_a_hurried_successor_decodes_in_a_graph_long_before_it_has_captured_all(tmp_path, graphed):
+def test_a_hurried_successor_decodes_in_a_graph_long_before_it_has_captured_all(
+    tmp_path, on_device, graphed
+):
     write_family("qwen2-tied", tmp_path)
-    config = configure(tmp_path, "--dtype float32 --max-running-requests 4")
+    config = configure(tmp_path, f"{CROWDED} {on_device} --disable-cuda-graph")
     replica = graphed(config)
     replica.take_over(with_graphs(config), hurried=lambda: True)
     left = replica.prepared.runner.uncaptured
