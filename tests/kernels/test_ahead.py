@@ -4,9 +4,10 @@ import os
 import subprocess
 import sys
 import threading
-from types import SimpleNamespace
 
 import torch
+
+from tests.kernels.stand_in import compile_for
 
 
 def test_launches_only_compile_and_leave_zeros(tmp_path):
@@ -23,9 +24,6 @@ def test_launches_only_compile_and_leave_zeros(tmp_path):
 
 
 if __name__ == "__main__":
-    import triton
-    from triton.backends.compiler import GPUTarget
-
     from bulkhead.kernels.triton_ops.layers import silu_mul
     from bulkhead.kernels.triton_ops.precompile import compiling_ahead
 
@@ -34,12 +32,7 @@ if __name__ == "__main__":
     def choose_hopper():
         chosen.capability = 90
 
-    cannot_launch = SimpleNamespace(
-        get_current_device=lambda: 0,
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", getattr(chosen, "capability", 80), 32),
-    )
-    triton.runtime.driver.set_active(cannot_launch)
+    compile_for(lambda: getattr(chosen, "capability", 80))
     choose_hopper()
     with compiling_ahead(choose_hopper):
         for dtype in torch.float16, torch.bfloat16, torch.float16:

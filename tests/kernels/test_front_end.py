@@ -9,12 +9,10 @@ import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 import triton
 from msgspec.structs import replace
-from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from bulkhead.actors.executor.preloads import import_gpu_kernels
@@ -30,6 +28,7 @@ from tests.gpu.families import write_family
 from tests.gpu.replica import configure, with_graphs
 from tests.kernels.matrices import random_matrix
 from tests.kernels.paged_attention import PagedAttention, heads, vision_spec
+from tests.kernels.stand_in import compile_for
 from tests.kernels.test_lora import random_stack
 
 FAMILIES = "qwen3.5-moe-fp8", "gemma4-moe", "gpt-oss", "deepseek-v3"
@@ -61,14 +60,7 @@ class Accepted(Exception):
 
 
 def compile_instead_of_launching():
-    hopper = GPUTarget("cuda", 90, 32)
-    triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_device=lambda: 0,
-            get_current_stream=lambda _: 0,
-            get_current_target=lambda: hopper,
-        )
-    )
+    compile_for(lambda: 90)
     make_ir, run, seen = ASTSource.make_ir, triton.JITFunction.run, set()
 
     def front_end(source, *arguments):

@@ -11,6 +11,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import triton
+
+from tests.kernels.stand_in import compile_for
 
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 100: 227 << 10}
 
@@ -24,16 +27,7 @@ def test_the_largest_tiles_fit(tmp_path, capability):
 
 
 def print_instead_of_launching(capability):
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_device=lambda: 0,
-            get_current_stream=lambda _: 0,
-            get_current_target=lambda: GPUTarget("cuda", capability, 32),
-        )
-    )
+    compile_for(lambda: capability)
     run = triton.JITFunction.run
 
     def launch(*arguments, **keywords):
