@@ -24,6 +24,9 @@ _COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 _SCALE_WORDS = {Format.MXFP4: (1,), Format.NVFP4: (2,), Format.INT4: (1, 2, 4)}
 """How many 32-bit words of scales a row's block may have."""
 
+ENOUGH_WARPS = 1056
+"""A short matrix is split along its inputs until about so many warps work on it."""
+
 
 class Tiling(NamedTuple):
     tokens: int
@@ -36,15 +39,14 @@ class Tiling(NamedTuple):
 
 
 class Tilings(NamedTuple):
-    """The tilings for one size of step. A gated matrix is tall, so it fills the GPU with fewer."""
+    """The tilings for one size of step: for the gate and up projection, and for the others."""
 
     gated: Tiling
     plain: Tiling
-    enough_warps: int = 1056
-    """A short matrix is split along its inputs until about so many warps work on it."""
+    enough_warps: int = ENOUGH_WARPS
 
     @classmethod
-    def both(cls, tiling: Tiling, enough_warps: int = 1056) -> "Tilings":
+    def both(cls, tiling: Tiling, enough_warps: int = ENOUGH_WARPS) -> "Tilings":
         return cls(tiling, tiling, enough_warps)
 
 
@@ -102,7 +104,7 @@ def fit(tiling: Tiling, matrix: Matrix, hidden: Tensor) -> Tiling:
 
 
 def splits_for(outputs: int, inputs: int, tokens: float, tiling: Tiling, enough_warps: int) -> int:
-    """Into how many parts to split the inputs. Equal parts need no masks, so they are preferred."""
+    """Returns the split-K factor. Equal parts need no masks, so they are preferred."""
     programs = max(1, tokens / tiling.tokens) * triton.cdiv(outputs, tiling.outputs)
     most = max(1, min(int(enough_warps / (programs * tiling.warps)), inputs // 512))
     turns = triton.cdiv(inputs, tiling.depth)
