@@ -20,8 +20,6 @@ from bulkhead.messages.cache_spec import CacheGroupSpec
 from bulkhead.messages.config import Limits
 from bulkhead.messages.steps import Admission, Step
 
-FEW_RUNS = 8
-
 _FLOATS = ("temperature", "top_p", "min_p")
 _SCALARS = ("lengths", "admitted", "top_k", *_FLOATS)
 
@@ -65,13 +63,10 @@ class InputBatch:
     def apply(self, step: Step, pool_pages: Sequence[int]) -> HostBatch:
         """Checks the step, and queues its edits on the device."""
         batch, changes = self._checker.check(step, pool_pages)
-        if not (changes or step.admissions):
-            return batch
-        edits = [np.stack([self._starts[name] + at, values]) for name, at, values in changes]
         if step.admissions:
-            self._write_runs([run for each in step.admissions for run in self._runs(each)])
-            edits.append(self._settings(step.admissions))
-        self._scatter(np.concatenate(edits, axis=1))
+            self._admit(step.admissions)
+        if changes:
+            self._scatter(*((self._starts[name] + at, values) for name, at, values in changes))
         return batch
 
     def padded(self, batch: HostBatch, size: int, count: int = 1) -> HostBatch:
@@ -101,21 +96,25 @@ class InputBatch:
         view.tables = view.group_tables[0]
         return view
 
-    def _scatter(self, edits: Ints) -> None:
-        places, values = upload(edits, self._flat.device)
+    def _scatter(self, *edits: tuple[Ints, Ints]) -> None:
+        """Each edit is places in the flat tensor, and their values."""
+        places, values = upload(np.concatenate(edits, axis=1), self._flat.device)
         self._flat[places] = values.int()
 
-    def _write_runs(self, runs: list[tuple[int, Packed]]) -> None:
-        """Copies a few runs one by one, and many in one scatter, which takes more memory."""
+    def _admit(self, admissions: Sequence[Admission]) -> None:
+        """One scatter has the fewest launches. Long rows are copied, which takes less memory."""
+        runs = (run for admission in admissions for run in self._runs(admission))
         starts, packed = zip(*runs, strict=True)
         values, sizes = np.frombuffer(bytearray().join(packed), np.int32), [*map(count, packed)]
-        if len(runs) > FEW_RUNS and len(values) <= 2 * self._limits.step_tokens:
+        edits = [self._settings(admissions)]
+        if len(values) <= 2 * self._limits.step_tokens:
             shifts = np.subtract(starts, np.cumsum(sizes) - sizes).repeat(sizes)
-            self._scatter(np.stack([shifts + np.arange(len(values)), values]))
-            return
-        parts = upload(values, self._flat.device).split(sizes)
-        for start, part in zip(starts, parts, strict=True):
-            self._flat[start : start + len(part)] = part
+            edits.append((shifts + np.arange(len(values)), values.astype(np.int64)))
+        else:
+            parts = upload(values, self._flat.device).split(sizes)
+            for start, part in zip(starts, parts, strict=True):
+                self._flat[start : start + len(part)] = part
+        self._scatter(*edits)
 
     def _runs(self, admission: Admission) -> list[tuple[int, Packed]]:
         """The row's tokens and page tables, each with where it starts in the flat tensor."""
@@ -129,12 +128,12 @@ class InputBatch:
             ),
         ]
 
-    def _settings(self, admissions: Sequence[Admission]) -> Ints:
-        """The rows' scalars and random keys, as [places in the flat tensor, values]."""
+    def _settings(self, admissions: Sequence[Admission]) -> tuple[Ints, Ints]:
+        """The rows' scalars and random keys, as an edit for `_scatter`."""
         rows = np.array([admission.row for admission in admissions])[:, None]
         scalars = rows + [self._starts[name] for name in _SCALARS]
         places = np.hstack([scalars, self._starts["keys"] + 2 * rows + (0, 1)])
-        return np.stack([places.ravel(), ints(b"".join(map(_packed_settings, admissions)))])
+        return places.ravel(), ints(b"".join(map(_packed_settings, admissions)))
 
 
 def _packed_settings(admission: Admission) -> bytes:
