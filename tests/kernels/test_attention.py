@@ -205,6 +205,7 @@ def test_the_reference_takes_queries_with_sinks_a_few_at_a_time(monkeypatch):
 def test_one_prefill_graph_serves_every_step_of_its_bucket(paged, monkeypatch, window, block):
     """It is captured on padding alone. Some steps split their contexts, and some do not."""
     monkeypatch.setattr(attention, "UNSPLIT_KEYS", 32)
+    monkeypatch.setattr(attention, "MERGE_PROGRAMS", 7)  # so that each merges several lines
     if not torch.cuda.is_available():
         split_into(monkeypatch, 4)
     made = paged(heads(2, 1, 64, window=window, sinks=True), ([90] * 5, [20] * 5), block=block)

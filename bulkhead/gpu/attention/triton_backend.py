@@ -45,7 +45,7 @@ class TritonBackend(BaseAttentionBackend):
         self._launches: dict[bool, tuple[object, Callable[..., None]]] = {}
         """The launch whose tiles each buffer holds. Most steps reuse those of the step before."""
         self._padded_tiles: dict[tuple[Bucket, bool], Tensor] = {}
-        """What a prefill graph's launch reads: its number of splits, in 16 bytes, and its tiles."""
+        """What a prefill graph's launch reads: 16 bytes of `planned_splits`, and then its tiles."""
         if self._heads.latent and self._device.type == "cuda":
             self._compile_cached_slices()
 
@@ -134,7 +134,8 @@ class TritonBackend(BaseAttentionBackend):
         keys = int(ends.max(initial=0))
         keys = min(keys, self._spec.local.tokens) if self._spec.local else keys
         planned = np.full(buffer.shape, attention.EMPTY_TILE, np.int32)
-        planned[:2] = attention.count_splits(len(cut) * kv_heads, keys, tiling)
+        programs = len(cut) * kv_heads
+        planned[0] = attention.count_splits(programs, keys, tiling), programs
         planned[2 : 2 + len(cut)] = cut
         overwrite(buffer, planned)
         sequences = attrs.evolve(sequences, longest=most)

@@ -7,6 +7,7 @@ merges the parts. One kernel therefore serves decode, prefill and the few querie
 
 A graph's grid is fixed while its steps differ. Its list of tiles is padded with empty ones, and the
 number of splits is read on the device, so the programs that tiles leave over go to their splits.
+Programs that still have no work end at once, while the kernel before them is running.
 """
 
 import math
@@ -16,7 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from bulkhead.kernels.triton_ops.pdl import await_inputs, overlapping
+from bulkhead.kernels.triton_ops.pdl import await_inputs, leave_idle, overlapping
 from bulkhead.kernels.triton_ops.softmax import accumulate, block_for, load_lines
 from bulkhead.kernels.triton_ops.tilings import Tiling
 from bulkhead.kernels.types import RowTables, Sequences
@@ -29,6 +30,9 @@ UNSPLIT_KEYS = 256
 
 EMPTY_TILE = 0, 1 << 24
 """A tile that starts past the end of any sequence."""
+
+MERGE_PROGRAMS = 2048
+"""An H100 runs about so many at once. More would only be slower to launch."""
 
 
 @triton.jit
@@ -58,7 +62,6 @@ def _attend(
     DIM_BLOCK: tl.constexpr, LINES: tl.constexpr, KEYS: tl.constexpr, FIRST_KEY: tl.constexpr,
     VALUE_PARTS: tl.constexpr, CAP: tl.constexpr,
 ):  # fmt: skip
-    await_inputs()
     width: tl.constexpr = DIM_BLOCK // VALUE_PARTS
     first_column = tl.program_id(2) * width if VALUE_PARTS > 1 else 0
     if planned_splits is None:
@@ -66,6 +69,10 @@ def _attend(
     else:
         splits = tl.load(planned_splits)
         program, split = tl.program_id(0) // splits, tl.program_id(0) % splits
+        if program >= tl.load(planned_splits + 1):
+            leave_idle()
+            return
+    await_inputs()
     tile, kv_head = program // KV_HEADS, program % KV_HEADS
     line = tl.arange(0, LINES)
     token, exists, head = lines_of_tile(tiles, offsets, tile, kv_head, line, KV_HEADS, GROUP)
@@ -104,8 +111,6 @@ def _attend(
     share = tl.cdiv(tl.cdiv(context - start, splits), KEYS) * KEYS
     begin = start + split * share
     end = tl.minimum(begin + share, context)
-    if planned_splits is not None:
-        end = tl.where(first_line < count * GROUP, end, 0)
 
     result = tl.zeros((LINES, width), tl.float32)
     peak = tl.full((LINES,), -1e30, tl.float32)  # finite: a line may see nothing of its split
@@ -144,28 +149,33 @@ def _attend(
         tl.store(part_weights + part, peak + tl.log2(total), exists)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["splits", "programs", "lines"])
 def _merge(
-    out, parts, part_weights, tiles, planned_splits, offsets, splits,
+    out, parts, part_weights, tiles, planned_splits, offsets, splits, programs, lines,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, COLUMNS: tl.constexpr,
     LINES: tl.constexpr, MAX_SPLITS: tl.constexpr,
 ):  # fmt: skip
-    await_inputs()
-    tile, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
-    line = tl.program_id(1)
-    _, exists, head = lines_of_tile(tiles, offsets, tile, kv_head, line, KV_HEADS, GROUP)
+    """Merges the splits of the first `lines` of each of `_attend`'s `programs`."""
     if planned_splits is not None:
         splits = tl.load(planned_splits)
-        exists &= splits > 1
-    if exists:
-        split, column = tl.arange(0, MAX_SPLITS), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
-        part = (tl.program_id(0).to(tl.int64) * LINES + line) * splits + split
-        log_weights = tl.load(part_weights + part, split < splits, -float("inf"))
-        valid = (split < splits)[:, None] & (column < DIM)[None, :]
-        results = tl.load(parts + part[:, None] * DIM + column[None, :], valid, 0.0)
-        weights = tl.exp2(log_weights - tl.max(log_weights))
-        merged = tl.sum(results * weights[:, None], 0) / tl.sum(weights)
-        tl.store(out + head * DIM + column, merged, column < DIM)
+        programs = tl.where(splits > 1, tl.load(planned_splits + 1), 0)
+        if tl.program_id(0) >= programs * lines:
+            leave_idle()
+            return
+    await_inputs()
+    split, column = tl.arange(0, MAX_SPLITS), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    for task in range(tl.program_id(0), programs * lines, tl.num_programs(0)):
+        program, line = task // lines, task % lines
+        tile, kv_head = program // KV_HEADS, program % KV_HEADS
+        _, exists, head = lines_of_tile(tiles, offsets, tile, kv_head, line, KV_HEADS, GROUP)
+        if exists:
+            part = (tl.cast(program, tl.int64) * LINES + line) * splits + split
+            log_weights = tl.load(part_weights + part, split < splits, -float("inf"))
+            valid = (split < splits)[:, None] & (column < DIM)[None, :]
+            results = tl.load(parts + part[:, None] * DIM + column[None, :], valid, 0.0)
+            weights = tl.exp2(log_weights - tl.max(log_weights))
+            merged = tl.sum(results * weights[:, None], 0) / tl.sum(weights)
+            tl.store(out + head * DIM + column, merged, column < DIM)
 
 
 def most_splits(programs: int, tiling: Tiling) -> int:
@@ -204,8 +214,8 @@ def attend(
     is None. No page is read that lies wholly before what a sequence's first query sees. Of
     `kv_scales`, only the values' is applied here, since the queries include the keys'.
 
-    `planned_splits` holds what `count_splits` gave for the tiles that are not empty. `tiles` must
-    then be padded to make at least the tiling's number of programs.
+    `planned_splits` holds what `count_splits` gave for the tiles that are not empty, and then their
+    number times the KV heads. `tiles` must be padded to make at least the tiling's programs.
 
     `lookahead` has, for each query, how many of the later tokens of its sequence it sees too.
     """
@@ -232,8 +242,9 @@ def attend(
         num_warps=tiling.warps, num_stages=tiling.stages, launch_pdl=overlapping(),
     )  # fmt: skip
     if merged:
-        columns = min(128, block_for(dim))
-        _merge[merged, min(tiling.lines, sequences.longest * group), triton.cdiv(dim, columns)](
-            out, parts, part_weights, tiles, planned_splits, sequences.offsets, splits,
-            kv_heads, group, dim, columns, tiling.lines, tiling.splits, launch_pdl=overlapping(),
+        columns, lines = min(128, block_for(dim)), min(tiling.lines, sequences.longest * group)
+        _merge[min(merged * lines, MERGE_PROGRAMS), triton.cdiv(dim, columns)](
+            out, parts, part_weights, tiles, planned_splits, sequences.offsets, splits, merged,
+            lines, kv_heads, group, dim, columns, tiling.lines, tiling.splits,
+            launch_pdl=overlapping(),
         )  # fmt: skip

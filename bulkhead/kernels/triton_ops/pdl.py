@@ -2,7 +2,8 @@
 
 A decode step is hundreds of kernels of a few microseconds, and memory idles between them. A kernel
 that is launched with `launch_pdl=overlapping()` starts early. Each of its programs must call
-`await_inputs` before it writes anything, or reads anything but weights.
+`await_inputs` before it writes anything, or reads anything but weights and what the host has
+uploaded.
 """
 
 import functools
@@ -32,3 +33,13 @@ def await_inputs(hold_next=False):
         else:
             tl.extra.cuda.gdc_launch_dependents()
             tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def leave_idle():
+    """Takes the place of `await_inputs` in a program that ends without doing anything.
+
+    The next kernel waits only for this one, so one program must wait for the earlier kernels.
+    """
+    if tl.program_id(0) == 0:
+        await_inputs()
