@@ -100,6 +100,8 @@ BLOCK_FP8 = {
     "activation_scheme": "dynamic",
     "weight_block_size": [128, 128],
 }
+ROUTERS = {"modules_to_not_convert": [f"model.layers.{layer}.mlp.gate" for layer in range(48)]}
+"""Unless they are listed, vLLM takes the routers to be in FP8 too."""
 INT4 = {
     "quant_method": "compressed-tensors",
     "format": "pack-quantized",
@@ -178,7 +180,9 @@ SHAPES = {
     "qwen3-8b-int4": sized(QWEN3, 36, 4096, 12288, 32, quantization_config=INT4),
     "qwen3-14b": sized(QWEN3, 40, 5120, 17408, 40),
     "qwen3-30b-a3b": sized(QWEN3_MOE, 48, 2048, 6144, 32),
-    "qwen3-30b-a3b-fp8": sized(QWEN3_MOE, 48, 2048, 6144, 32, quantization_config=BLOCK_FP8),
+    "qwen3-30b-a3b-fp8": sized(
+        QWEN3_MOE, 48, 2048, 6144, 32, quantization_config=BLOCK_FP8 | ROUTERS
+    ),
     "qwen3-30b-a3b-int4": sized(QWEN3_MOE, 48, 2048, 6144, 32, quantization_config=INT4),
     "qwen3.5-9b": sized(QWEN3_5, 32, 4096, 12288, 16),
     "qwen3.5-27b": sized(QWEN3_5_27B, 64, 5120, 17408, 24),

@@ -15,27 +15,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForCausalLM
-
 from benchmarks.measure import show
+from benchmarks.random_weights import write_weights
 from benchmarks.shapes import SHAPES, write_shape
 from bulkhead import Engine
 
 ENDLESS = {"max_new_tokens": None, "ignore_eos": True}
 TOKENS_AFTER = 8
-
-
-def write_weights(folder: Path) -> None:
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
-    noise = (torch.randn(1_000_003) / 50).bfloat16()  # drawing every weight would take minutes
-    tensors = {
-        name: noise.repeat(each.numel() // len(noise) + 1)[: each.numel()].view(each.shape)
-        for name, each in model.named_parameters()
-    }
-    save_file(tensors, folder / "model.safetensors")
 
 
 def timed(action: Callable[[], object]) -> float:
@@ -81,7 +67,7 @@ def measure(folder: str, device: str, **flags: Any) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shape", choices=SHAPES, help="a dense, unquantised shape")
+    parser.add_argument("shape", choices=SHAPES, help="one that `random_weights` can write")
     parser.add_argument("--device", default="cuda")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
