@@ -1,10 +1,12 @@
 """Starts a server on random weights, and measures its throughput and its stalls at faults.
 
     python -m benchmarks.measure qwen3-8b --faults illegal_access kill -- --quantization fp8
-    python -m benchmarks.measure qwen3-8b --sampler
+    python -m benchmarks.measure qwen3-8b --figures latency sampler
+    python -m benchmarks.measure --port 8000
 
-Prints each measurement as a line of JSON when it is made, with the seconds since the start. Flags
-after `--` go to `bulkhead serve`.
+The last form measures a server that is already running, such as vLLM. Each measurement is printed
+as a line of JSON when it is made, with the seconds since the start. Flags after `--` go to
+`bulkhead serve`.
 """
 
 import argparse
@@ -16,7 +18,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from subprocess import PIPE
@@ -28,6 +30,8 @@ from bulkhead.bench.workloads import STANDARD
 STARTED = time.monotonic()
 BULKHEAD = (sys.executable, "-m", "bulkhead")
 SHORT = ("--input-len", "128", "--output-len", "8", "--num-prompts", "30", "--max-concurrency", "1")
+POISSON = "--input-len 1024 --output-len 256 --num-prompts 350 --request-rate 15.5"
+"""That is about 70% of the rate that saturates the 8B shape on an H100."""
 SETTINGS = {
     "plain": "{}",
     "penalty": '{"repetition_penalty": 1.1}',
@@ -79,6 +83,11 @@ def throughput(port: str) -> Iterator[dict[str, float]]:
     yield {"short_ms": round(short["first_token_ms"]["p50"], 1)}
 
 
+def latency(port: str) -> Iterator[dict[str, object]]:
+    [result] = run(port, "bench", *POISSON.split())
+    yield {name: result[name] for name in ("first_token_ms", "inter_token_ms")}
+
+
 def show(figures: Mapping[str, object]) -> None:
     print(json.dumps({**figures, "at_s": round(time.monotonic() - STARTED, 1)}), flush=True)
 
@@ -94,17 +103,38 @@ def sampler_costs(port: str) -> Iterator[dict[str, float]]:
         yield {name: rates[name], "loss_%": round(100 - 100 * rates[name] / rates["plain"], 1)}
 
 
+FIGURES: dict[str, Callable[[str], Iterator[Mapping[str, object]]]] = {
+    "throughput": throughput,
+    "latency": latency,
+    "sampler": sampler_costs,
+}
+
+
+def measure(port: str, arguments: argparse.Namespace) -> None:
+    for name in arguments.figures * arguments.runs:
+        for figure in FIGURES[name](port):
+            show(figure)
+    for fault in arguments.faults:
+        [outcome] = run(port, "drill", *DRILL, "--faults", fault)
+        show({key: outcome[key] for key in REPORTED})
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shape", choices=SHAPES)
-    parser.add_argument("--runs", type=int, default=2, help="of each workload")
-    parser.add_argument(
-        "--sampler", action="store_true", help="measure what a penalty and a schema cost instead"
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
+    server = parser.add_mutually_exclusive_group(required=True)
+    server.add_argument("shape", nargs="?", choices=SHAPES)
+    server.add_argument("--port", help="of a running server")
+    parser.add_argument("--figures", nargs="*", choices=FIGURES, default=["throughput"])
+    parser.add_argument("--runs", type=int, default=2, help="of each workload")
     parser.add_argument("--faults", nargs="+", default=[], help="for `bulkhead drill`")
     parser.add_argument("--checkout", type=Path, help="serve from this other checkout")
     own, _, serve_flags = "\0".join(sys.argv[1:]).partition("\0--\0")
     arguments = parser.parse_args(own.split("\0"))
+    if arguments.port:
+        measure(arguments.port, arguments)
+        return
 
     with tempfile.TemporaryDirectory() as folder:
         write_shape(arguments.shape, Path(folder))
@@ -114,12 +144,7 @@ def main() -> None:
             show({"ready_s": ready_s})
             wait_for_standby(port)
             show({"standby": "ready"})
-            for _ in range(arguments.runs):
-                for figure in (sampler_costs if arguments.sampler else throughput)(port):
-                    show(figure)
-            for fault in arguments.faults:
-                [outcome] = run(port, "drill", *DRILL, "--faults", fault)
-                show({key: outcome[key] for key in REPORTED})
+            measure(port, arguments)
 
 
 if __name__ == "__main__":
