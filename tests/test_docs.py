@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from benchmarks.chart import CHART, speedups
 from benchmarks.results import PAGES, PLACE, ROOT, read_results, with_results
 
 ALL_PAGES = [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"]
@@ -23,6 +24,13 @@ def test_each_result_is_shown_once_and_as_it_is_in_the_results_file():
     assert [with_results(page) for page in pages] == pages, "run `python -m benchmarks.results`"
     shown = [name for page in pages for _, name, _ in PLACE.findall(page)]
     assert sorted(shown) == sorted(read_results())
+
+
+def test_the_chart_shows_the_results():
+    by_workload = zip(*speedups().values(), strict=True)
+    wanted = [f"{ratio:.2f}" for ratios in by_workload for ratio in ratios]
+    drawn = re.findall(r">(\d+\.\d\d)</text>", CHART.read_text())
+    assert drawn == wanted, "run `python -m benchmarks.chart`"
 
 
 @pytest.mark.parametrize("page", ALL_PAGES, ids=lambda page: page.name)
