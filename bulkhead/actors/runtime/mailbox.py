@@ -3,12 +3,14 @@
 Each process binds one PULL socket, at a path named after its epoch in the server's private
 directory, and opens a PUSH socket to each peer. No path is used twice, so messages queued for a
 dead actor never reach its successor. Sending never blocks and never drops: the sockets have no
-high-water mark, and the protocol bounds what is outstanding.
+high-water mark, and the protocol bounds what is outstanding. A frame is the sender's epoch and a
+list of messages.
 """
 
-from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections import defaultdict, deque
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from itertools import islice
 from pathlib import Path
 from types import UnionType
 from typing import Generic, Self, TypeVar
@@ -24,7 +26,10 @@ from bulkhead.messages.lifecycle import PeerDown
 T = TypeVar("T")
 
 MAX_BURST = 1024
-"""The most messages received at once, so that the actor's other tasks still run."""
+"""The most messages handled at once, so that the actor's other tasks still run."""
+
+MAX_BATCH = 64
+"""The most messages in a frame, so that the receiver starts while the sender goes on."""
 
 
 class Inbox:
@@ -77,8 +82,9 @@ class Port(Generic[M]):
         self._context = zmq.Context()
         self._outboxes: dict[Epoch, zmq.Socket[bytes]] = {}
         self._encoder = msgspec.msgpack.Encoder()
-        self._decoder: msgspec.msgpack.Decoder[tuple[Epoch, M]] = msgspec.msgpack.Decoder(
-            tuple[Epoch, accepts]  # type: ignore[valid-type]
+        self._batches: defaultdict[Epoch, list[msgspec.Raw]] | None = None
+        self._decoder: msgspec.msgpack.Decoder[tuple[Epoch, list[M]]] = msgspec.msgpack.Decoder(
+            tuple[Epoch, list[accepts]]  # type: ignore[valid-type]
         )
         self._inbox = self._open_inbox(None if accepts is None else epoch)
 
@@ -112,9 +118,34 @@ class Port(Generic[M]):
         self.multicast([to], message)
 
     def multicast(self, epochs: Iterable[Epoch], message: Message) -> None:
-        encoded = self._encoder.encode((self.epoch, message))
+        if (batches := self._batches) is None:
+            frame = self.frame([message])
+            for to in epochs:
+                self.deliver(to, frame)
+            return
+        encoded = msgspec.Raw(self._encoder.encode(message))
         for to in epochs:
-            self.deliver(to, encoded)
+            batches[to].append(encoded)
+            if len(batches[to]) == MAX_BATCH:
+                self.deliver(to, self.frame(batches.pop(to)))
+
+    @contextmanager
+    def batching(self) -> Iterator[None]:
+        """Joins what the block sends to each process into few frames. The block must not await.
+
+        Each frame wakes three threads, which costs more than a small message's handling does.
+        """
+        outer = self._batches
+        self._batches = batches = defaultdict(list) if outer is None else outer
+        try:
+            yield
+        finally:
+            self._batches = outer
+            for to, batch in batches.items() if outer is None else ():
+                self.deliver(to, self.frame(batch))
+
+    def frame(self, messages: Sequence[Message | msgspec.Raw]) -> bytes:
+        return self._encoder.encode((self.epoch, messages))
 
     def deliver(self, to: Epoch, frame: bytes) -> None:
         outbox = self._outboxes.get(to)
@@ -127,6 +158,8 @@ class Port(Generic[M]):
 
     def forget(self, epoch: Epoch, *, unlink: bool = False) -> None:
         """Drops the messages queued for a dead actor and, with `unlink`, its socket file."""
+        if self._batches:
+            self._batches.pop(epoch, None)
         if (outbox := self._outboxes.pop(epoch, None)) is not None:
             outbox.close(linger=0)
         if unlink:
@@ -134,7 +167,8 @@ class Port(Generic[M]):
 
     async def receive(self) -> list[tuple[Epoch, M]]:
         """Waits for a message and returns all that have arrived. Cancellation loses nothing."""
-        return [self._decoder.decode(frame) for frame in await self._inbox.receive()]
+        frames = map(self._decoder.decode, await self._inbox.receive())
+        return [(sender, message) for sender, messages in frames for message in messages]
 
 
 class Mailbox(Generic[M]):
@@ -165,13 +199,19 @@ class Mailbox(Generic[M]):
         for to, message in outgoing:
             self.send(to, message)
 
+    def batching(self) -> AbstractContextManager[None]:
+        """See `Port.batching`."""
+        return self._port.batching()
+
     def __aiter__(self) -> AsyncIterator[Iterator[M]]:
         return self
 
     async def __anext__(self) -> Iterator[M]:
-        if not (self._arrived or self._admitted):
+        if self._arrived or self._admitted:
+            await trio.lowlevel.checkpoint()
+        else:
             self._arrived.extend(await self._port.receive())
-        return self._deliver()
+        return islice(self._deliver(), MAX_BURST)
 
     def _deliver(self) -> Iterator[M]:
         while self._arrived or self._admitted:

@@ -114,7 +114,8 @@ class _TokenizerActor:
         )
 
     def _send_answers(self, answers: Iterable[CallReply]) -> None:
-        self._mailbox.send_all((Role.GATEWAY, answer) for answer in answers)
+        with self._mailbox.batching():
+            self._mailbox.send_all((Role.GATEWAY, answer) for answer in answers)
 
     def _route(self, message: ToOutputProcessor) -> None:
         gateway = self._outputs.gateway
@@ -199,7 +200,8 @@ async def run(mailbox: Mailbox[ToTokenizer], launch: Launch) -> None:
         images = _image_store(launch, nursery) if launch.config.model.vision else None
         actor = _TokenizerActor(mailbox, nursery, outputs, encoder, checker, images)
         async for burst in mailbox:
-            actor.receive(burst)
+            with mailbox.batching():
+                actor.receive(burst)
 
 
 def _image_store(launch: Launch, nursery: trio.Nursery) -> ImageStore:

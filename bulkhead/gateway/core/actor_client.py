@@ -106,10 +106,12 @@ class ActorClient:
         self._cancelled.expire(now)
         self._isolation.advance()
         if self._unjudged or not self._isolation:
-            for role, message in self.ledger.advance(now):
-                if isinstance(message, Interrupted):
-                    message = self._with_calls(message)
-                self.mailbox.send(role, message)
+            outgoing = self.ledger.advance(now)
+            with self.mailbox.batching():
+                for role, message in outgoing:
+                    if isinstance(message, Interrupted):
+                        message = self._with_calls(message)
+                    self.mailbox.send(role, message)
         for ticket in sorted(self._unsent, reverse=True):
             call = self._calls[ticket]
             if call.to in self.peers and (call.to != TOKENIZER or self._may_tokenize(ticket)):

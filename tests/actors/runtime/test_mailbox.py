@@ -8,7 +8,7 @@ import msgspec
 import pytest
 import trio
 
-from bulkhead.actors.runtime.mailbox import MAX_BURST, Mailbox, Port
+from bulkhead.actors.runtime.mailbox import MAX_BATCH, MAX_BURST, Mailbox, Port
 from bulkhead.actors.runtime.peers import PeerTable
 from bulkhead.messages.base import SUPERVISOR_EPOCH, Role
 from bulkhead.messages.inboxes import ToScheduler
@@ -105,6 +105,37 @@ def test_forgetting_can_remove_the_dead_actors_socket(directory, port):
     port(2)
     port(1).forget(2, unlink=True)
     assert [path.name for path in Path(directory).iterdir()] == ["1"]
+
+
+async def test_a_batch_keeps_each_links_order_in_few_frames(port):
+    sender, first, count = port(1), port(2), 2 * MAX_BATCH + 1
+    with port(3).proxy_inbox(4) as frames:
+        with sender.batching():
+            for number in range(count):
+                with sender.batching():
+                    sender.multicast([2, 4], Cancel(number))
+        sender.multicast([2, 4], Cancel(count))
+        assert await receive(first, count + 1) == [(1, Cancel(n)) for n in range(count + 1)]
+        sizes = [len(msgspec.msgpack.decode(frame)[1]) for frame in await receive(frames, 4)]
+    assert sizes == [MAX_BATCH, MAX_BATCH, 1, 1]
+
+
+async def test_a_batch_leaves_when_its_block_fails_except_for_a_forgotten_actor(port):
+    sender, alive, forgotten = port(1), port(2), port(3)
+    with pytest.raises(KeyError), sender.batching():
+        sender.multicast([2, 3], Cancel(0))
+        sender.forget(3)
+        raise KeyError
+    sender.send(3, Cancel(1))
+    assert await receive(alive, 1) == [(1, Cancel(0))]
+    assert await receive(forgotten, 1) == [(1, Cancel(1))]
+
+
+async def test_a_burst_is_bounded_however_large_its_frames(port):
+    mailbox, supervisor, numbers = Mailbox(port(1)), port(SUPERVISOR_EPOCH), range(MAX_BURST + 1)
+    supervisor.deliver(1, supervisor.frame([*map(Cancel, numbers)]))
+    bursts = [[message.id for message in await anext(mailbox)] for _ in range(2)]
+    assert bursts == [[*numbers[:-1]], [MAX_BURST]]
 
 
 def test_a_roster_holds_back_early_messages_and_drops_late_ones():
