@@ -123,7 +123,7 @@ def steps_of(port: Port[Message], submits: list[Message], prose: list[int]) -> l
         outputs = [
             Output(id, 0, step, own, finish=end) for id, own in zip(ids, tokens, strict=True)
         ]
-        frames.append(port.frame([Sampled(outputs)]))
+        frames.append(port.frame(Sampled(outputs)))
     return frames
 
 

@@ -3,8 +3,7 @@
 Each process binds one PULL socket, at a path named after its epoch in the server's private
 directory, and opens a PUSH socket to each peer. No path is used twice, so messages queued for a
 dead actor never reach its successor. Sending never blocks and never drops: the sockets have no
-high-water mark, and the protocol bounds what is outstanding. A frame is the sender's epoch and a
-list of messages.
+high-water mark, and the protocol bounds what is outstanding.
 """
 
 from collections import defaultdict, deque
@@ -72,6 +71,17 @@ CLOSE_LINGER_MS = 500
 """How long closing waits for queued messages to leave."""
 
 
+class Frame(msgspec.Struct, Generic[M], array_like=True):
+    """What one ZMQ message holds.
+
+    An empty `rest` is left out, so that an upgraded `bulkhead stop` reaches an older server.
+    """
+
+    sender: Epoch
+    first: M
+    rest: Sequence[M] = ()
+
+
 class Port(Generic[M]):
     """Sends to and receives from any process by its epoch, without checking that it is a peer."""
 
@@ -83,8 +93,8 @@ class Port(Generic[M]):
         self._outboxes: dict[Epoch, zmq.Socket[bytes]] = {}
         self._encoder = msgspec.msgpack.Encoder()
         self._batches: defaultdict[Epoch, list[msgspec.Raw]] | None = None
-        self._decoder: msgspec.msgpack.Decoder[tuple[Epoch, list[M]]] = msgspec.msgpack.Decoder(
-            tuple[Epoch, list[accepts]]  # type: ignore[valid-type]
+        self._decoder: msgspec.msgpack.Decoder[Frame[M]] = msgspec.msgpack.Decoder(
+            Frame[accepts]  # type: ignore[valid-type]
         )
         self._inbox = self._open_inbox(None if accepts is None else epoch)
 
@@ -119,7 +129,7 @@ class Port(Generic[M]):
 
     def multicast(self, epochs: Iterable[Epoch], message: Message) -> None:
         if (batches := self._batches) is None:
-            frame = self.frame([message])
+            frame = self.frame(message)
             for to in epochs:
                 self.deliver(to, frame)
             return
@@ -127,7 +137,7 @@ class Port(Generic[M]):
         for to in epochs:
             batches[to].append(encoded)
             if len(batches[to]) == MAX_BATCH:
-                self.deliver(to, self.frame(batches.pop(to)))
+                self.deliver(to, self.frame(*batches.pop(to)))
 
     @contextmanager
     def batching(self) -> Iterator[None]:
@@ -142,10 +152,10 @@ class Port(Generic[M]):
         finally:
             self._batches = outer
             for to, batch in batches.items() if outer is None else ():
-                self.deliver(to, self.frame(batch))
+                self.deliver(to, self.frame(*batch))
 
-    def frame(self, messages: Sequence[Message | msgspec.Raw]) -> bytes:
-        return self._encoder.encode((self.epoch, messages))
+    def frame(self, first: Message | msgspec.Raw, *rest: Message | msgspec.Raw) -> bytes:
+        return self._encoder.encode((self.epoch, first, rest) if rest else (self.epoch, first))
 
     def deliver(self, to: Epoch, frame: bytes) -> None:
         outbox = self._outboxes.get(to)
@@ -168,7 +178,7 @@ class Port(Generic[M]):
     async def receive(self) -> list[tuple[Epoch, M]]:
         """Waits for a message and returns all that have arrived. Cancellation loses nothing."""
         frames = map(self._decoder.decode, await self._inbox.receive())
-        return [(sender, message) for sender, messages in frames for message in messages]
+        return [(each.sender, message) for each in frames for message in (each.first, *each.rest)]
 
 
 class Mailbox(Generic[M]):

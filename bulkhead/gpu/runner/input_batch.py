@@ -40,7 +40,7 @@ class InputBatch:
         self.host_pages = [table.pages for table in self._checker.page_tables]
         """The host's copy of each cache group's page table."""
 
-        # The tables share one tensor, so that all of a step's small edits are a single scatter.
+        # The tables share one tensor, so that many small edits are a single scatter.
         rows = limits.max_running_requests + 1
         shapes: dict[str | int, tuple[int, ...]] = dict.fromkeys(_SCALARS, (rows,))
         shapes["keys"] = rows, 2

@@ -8,11 +8,11 @@ import msgspec
 import pytest
 import trio
 
-from bulkhead.actors.runtime.mailbox import MAX_BATCH, MAX_BURST, Mailbox, Port
+from bulkhead.actors.runtime.mailbox import MAX_BATCH, MAX_BURST, Frame, Mailbox, Port
 from bulkhead.actors.runtime.peers import PeerTable
 from bulkhead.messages.base import SUPERVISOR_EPOCH, Role
 from bulkhead.messages.inboxes import ToScheduler
-from bulkhead.messages.lifecycle import PeerDown, PeerUp, Stop
+from bulkhead.messages.lifecycle import PeerDown, PeerUp, Restart, Stop
 from bulkhead.messages.requests import Cancel
 from bulkhead.testing.stage import TIMEOUT_S
 
@@ -116,7 +116,8 @@ async def test_a_batch_keeps_each_links_order_in_few_frames(port):
                     sender.multicast([2, 4], Cancel(number))
         sender.multicast([2, 4], Cancel(count))
         assert await receive(first, count + 1) == [(1, Cancel(n)) for n in range(count + 1)]
-        sizes = [len(msgspec.msgpack.decode(frame)[1]) for frame in await receive(frames, 4)]
+        decode = msgspec.msgpack.Decoder(Frame[Cancel]).decode
+        sizes = [1 + len(decode(frame).rest) for frame in await receive(frames, 4)]
     assert sizes == [MAX_BATCH, MAX_BATCH, 1, 1]
 
 
@@ -133,9 +134,15 @@ async def test_a_batch_leaves_when_its_block_fails_except_for_a_forgotten_actor(
 
 async def test_a_burst_is_bounded_however_large_its_frames(port):
     mailbox, supervisor, numbers = Mailbox(port(1)), port(SUPERVISOR_EPOCH), range(MAX_BURST + 1)
-    supervisor.deliver(1, supervisor.frame([*map(Cancel, numbers)]))
+    supervisor.deliver(1, supervisor.frame(*map(Cancel, numbers)))
     bursts = [[message.id for message in await anext(mailbox)] for _ in range(2)]
     assert bursts == [[*numbers[:-1]], [MAX_BURST]]
+
+
+def test_orders_are_encoded_as_the_servers_of_earlier_releases_expect(port):
+    frame = port(7).frame
+    assert frame(Stop()) == b"\x92\x07\x91\xa4Stop"
+    assert frame(Restart(Role.GATEWAY)) == b"\x92\x07\x92\xa7Restart\xa7gateway"
 
 
 def test_a_roster_holds_back_early_messages_and_drops_late_ones():
