@@ -86,8 +86,9 @@ def _tensors(folder: Path) -> Iterator[tuple[str, Tensor]]:
         shift = int(torch.randint(1 << 20, ()))
         for stored, part in parts.items():
             if part.dim() > 1:  # as bytes, since torch cannot roll FP8
-                part = part.view(torch.uint8).roll(shift, 0).view(part.dtype)
-            yield stored, part.clone()
+                yield stored, part.view(torch.uint8).roll(shift, 0).view(part.dtype)
+            else:
+                yield stored, part.clone()
 
 
 def write_weights(folder: Path) -> None:
