@@ -1,4 +1,4 @@
-"""Turns `ServerArgs` into the frozen `Config`, and only then validates it.
+"""Turns `ServerArgs` into the frozen `Config`, and only then has it validated.
 
 No check sees an "auto" or a None that stands for a default, so leaving a flag out and spelling out
 its default cannot behave differently. Weights are downloaded last, once nothing else can refuse.
@@ -28,6 +28,7 @@ from bulkhead.config.parse import from_command_line
 from bulkhead.config.pooling import Pooling, check_pooling_flags, is_for_pairs, read_pooling
 from bulkhead.config.speculation import resolve_speculation
 from bulkhead.config.tiers import resolve_tiers
+from bulkhead.config.validate import validate
 from bulkhead.gateway.api.common.settings import Settings
 from bulkhead.messages.config import (
     Config,
@@ -53,7 +54,6 @@ LONGEST_DEFAULT_CONTEXT = 1 << 20
 """Each row has room for a whole context: Llama 4 Scout's would take 10 GB in each executor."""
 LAUNCH_BOUND_PRODUCTS = 2.5e11
 """An H100 does about so many multiply-adds while Python launches the kernels of one layer."""
-RECURRENT_PAGE_SIZES = range(8, 33)
 STEPS_IN_POOL = 4
 """Two steps are in flight while the next is admitted, which may overshoot by one input."""
 
@@ -155,7 +155,7 @@ def resolve(args: ServerArgs) -> Config:
         ),
         log_level=args.log_level,
     )
-    _validate(config, model, files.count_text_ids())
+    validate(config, model, files.count_text_ids())
     config = with_lora(with_images(config, args, checkpoint), args, cache)
     if gpu:
         config = hardware.with_best_recovery(config)
@@ -400,53 +400,6 @@ def _prefill_graph_tokens(args: ServerArgs, local_model: ModelSpec) -> int:
 
 
 # Checks of the whole
-
-
-def _validate(config: Config, checkpoint: ModelConfig, tokenizer_ids: int) -> None:
-    model, limits, max_positions = config.model, config.limits, checkpoint.max_positions
-    if config.executor.device == "cuda":
-        hardware.check_gpu_count(config)
-    if config.parallelism.stages > 1 and not checkpoint.stackable:
-        raise StartError(f"--pp-size: the layers of {model.architecture} cannot be cut into stages")
-    if config.speculation and config.parallelism.stages > 1:
-        raise StartError("--speculative-algorithm does not work in a pipeline; use --tp-size")
-    if config.executor.routed_experts:
-        _check_routed_experts(model)
-    # Other special tokens may lack an embedding, as an image's does in a text-only model. A prompt
-    # that has one is refused.
-    tokenizer_ids = max([tokenizer_ids, *(token + 1 for token in model.end_token_ids)])
-    if tokenizer_ids > model.vocab_size:
-        raise StartError(
-            f"the tokenizer has {tokenizer_ids} ids, more than the model's vocab_size of "
-            f"{model.vocab_size}"
-        )
-    if limits.context_length > max_positions:
-        raise StartError(
-            f"--context-length {limits.context_length} is above the model's {max_positions} "
-            "(max_position_embeddings)"
-        )
-    if model.recurrence and limits.page_size not in RECURRENT_PAGE_SIZES:
-        log.warning(
-            "--page-size %d is costly with recurrent layers, which write their whole state after "
-            "every page and keep each token's inputs until then; the default suits them",
-            limits.page_size,
-        )
-    if limits.context_length < 2:
-        raise StartError("--context-length must hold a prompt token and an output token")
-    if (pool := config.executor.max_total_tokens) is not None and pool < limits.page_size:
-        raise StartError(
-            f"--max-total-tokens {pool} is less than one page (--page-size {limits.page_size})"
-        )
-
-
-def _check_routed_experts(model: ModelSpec) -> None:
-    flag = "--enable-return-routed-experts"
-    if not any(layer.mlp.num_experts for layer in model.layers):
-        raise StartError(f"{flag}: this {model.architecture} has no experts")
-    if model.pooling:
-        raise StartError(f"{flag}: a model for embeddings or scores does not return them")
-    if model.implementation != "native":
-        raise StartError(f"{flag} does not work with transformers' code for {model.architecture}")
 
 
 def _response_store(args: ServerArgs) -> ResponseStoreConfig | None:
