@@ -80,9 +80,9 @@ def _tensors(folder: Path) -> Iterator[tuple[str, Tensor]]:
         if len(shape) == 3:
             parts = {f"{name}_{word}": part for word, part in mxfp4(*shape).items()}
         else:
-            module, scheme = name.removesuffix(".weight"), method in QUANTIZED and "_proj" in name
-            drawn = matrix(shape, _std(name, shape[1], config), method if scheme else None)
-            parts = {f"{module}.{word}": part for word, part in drawn.items()}
+            scheme = method if method in QUANTIZED and "_proj" in name else None
+            drawn = matrix(shape, _std(name, shape[1], config), scheme)
+            parts = {name.removesuffix("weight") + word: part for word, part in drawn.items()}
         shift = int(torch.randint(1 << 20, ()))
         for stored, part in parts.items():
             if part.dim() > 1:  # as bytes, since torch cannot roll FP8

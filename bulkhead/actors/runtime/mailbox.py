@@ -145,13 +145,15 @@ class Port(Generic[M]):
 
         Each frame wakes three threads, which costs more than a small message's handling does.
         """
-        outer = self._batches
-        self._batches = batches = defaultdict(list) if outer is None else outer
+        if self._batches is not None:  # the enclosing block sends them
+            yield
+            return
+        self._batches = batches = defaultdict[Epoch, list[msgspec.Raw]](list)
         try:
             yield
         finally:
-            self._batches = outer
-            for to, batch in batches.items() if outer is None else ():
+            self._batches = None
+            for to, batch in batches.items():
                 self.deliver(to, self.frame(*batch))
 
     def frame(self, first: Message | msgspec.Raw, *rest: Message | msgspec.Raw) -> bytes:
