@@ -304,9 +304,9 @@ def _with_tower(files: dict[str, Any]) -> dict[str, Any]:
     words = tokenizer["model"]["vocab"]
     for key, (content, token) in QWEN_TOKENS.items():
         config[key] = words[content] = words.pop(f"Ġword{token}")
-        tokenizer["added_tokens"].append(
-            tokenizer["added_tokens"][0] | {"id": token, "content": content}
-        )
+        added = settings["added_tokens_decoder"]["0"] | {"content": content}
+        settings["added_tokens_decoder"][str(token)] = added  # transformers reads only this one
+        tokenizer["added_tokens"].append(added | {"id": token})
     settings["chat_template"] = IMAGE_TEMPLATE
     return files | {
         "config.json": config,
