@@ -21,6 +21,8 @@ def executor_environment(executor: ExecutorConfig, state_dir: str) -> dict[str, 
         "PYTORCH_ALLOC_CONF": f"expandable_segments:{executor.holds_memory}",
         # Otherwise a library that asks whether there is a GPU initialises CUDA in the fork server.
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+        # transformers imports pyarrow if it is installed, which would start a thread there.
+        "JE_ARROW_MALLOC_CONF": "background_thread:false",
         # OpenMP threads spin just long enough to span the Python between two kernels.
         "GOMP_SPINCOUNT": "10000",
         **_threads_within_quota(),
