@@ -13,6 +13,7 @@ from transformers.image_utils import load_image
 
 from bulkhead.actors.image_decoder.decoder import ImageDecoder
 from bulkhead.gpu.models.vision.qwen import VisionTower
+from bulkhead.kernels.bundle import Kernels
 from bulkhead.messages.images import MAX_IMAGE_BYTES, Decode
 from tests.gpu.replica import configure
 from tests.gpu.vision import write_vision
@@ -58,7 +59,7 @@ def decoder(config):
 
 @pytest.fixture(scope="module")
 def tower(config):
-    return VisionTower(config.model.vision, torch.device("cpu"), torch.float32)
+    return VisionTower(config.model.vision, torch.device("cpu"), torch.float32, Kernels())
 
 
 @pytest.mark.parametrize("name", FILES)

@@ -88,6 +88,7 @@ def test_a_sigmoid_gate_for_each_value_or_each_token(dtype, gates):
         (9, 3, 64, 64, False),
         (32, 8, 128, 128, True),
         (10, 10, 80, 80, True),
+        (16, 16, 72, 72, False),
         (16, 4, 256, 64, True),
         (3, 1, 80, 20, True),
     ],

@@ -48,7 +48,7 @@ def _define(config: DeviceConfig, kernels: Kernels, device: torch.device, group:
     model = model_class(spec.architecture)(spec, family, ctx)
     quantize_layers(model, config)
     if spec.vision and config.shard.first_layer < spec.vision.fed_layers:
-        model.vision = tower_class(spec.vision)(spec.vision, device, dtype)
+        model.vision = tower_class(spec.vision)(spec.vision, device, dtype, kernels)
     if (draft := config.draft) and draft.algorithm == "NEXTN":
         model.draft = model.make_mtp()
         quantize_layers(model.draft, config)

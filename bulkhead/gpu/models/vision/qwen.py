@@ -11,6 +11,7 @@ from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLVisionModel
 
 from bulkhead.gpu.models.vision.tower import Pixels, Tower
 from bulkhead.gpu.runner.checks import require
+from bulkhead.kernels.bundle import Kernels
 
 
 class PatchProjection(nn.Module):
@@ -24,6 +25,34 @@ class PatchProjection(nn.Module):
         return F.linear(patches, self.proj.weight.flatten(1), self.proj.bias)
 
 
+class FusedRopeAttention(nn.Module):
+    """Attention over one image, with rope in one kernel.
+
+    transformers' rope takes 14 launches in float32, which is a quarter of the tower's time.
+    """
+
+    def __init__(self, attention: Any, kernels: Kernels) -> None:
+        super().__init__()
+        self.qkv, self.proj = attention.qkv, attention.proj
+        self._heads, self._kernels = attention.num_heads, kernels
+
+    def forward(
+        self, hidden: Tensor, position_embeddings: tuple[Tensor, Tensor], **_: object
+    ) -> Tensor:
+        q, k, v = self.qkv(hidden).chunk(3, dim=1)
+        # transformers repeats each angle for the second half of a head.
+        angles = torch.cat([each.chunk(2, dim=1)[0] for each in position_embeddings], dim=1)
+        keys, values = hidden.new_empty(2, *hidden.shape).unflatten(2, (self._heads, -1))
+        slots = torch.arange(len(hidden), device=hidden.device)
+        queries = self._kernels.rotate_and_store(
+            q, k, v, angles.float(), slots, keys, values, norms=None, eps=0.0
+        )
+        by_head = (each.transpose(0, 1)[None] for each in (queries, keys, values))
+        attended = F.scaled_dot_product_attention(*by_head)[0].transpose(0, 1)
+        out: Tensor = self.proj(attended.flatten(1))
+        return out
+
+
 class VisionTower(Tower):
     def build(self, config: dict[str, Any]) -> None:
         keys = {key: value for key, value in config["vision_config"].items() if key != "model_type"}
@@ -31,6 +60,8 @@ class VisionTower(Tower):
             keys["deepstack_visual_indexes"] = []
         visual: Any = Qwen3VLVisionModel(Qwen3VLVisionConfig(**keys))
         visual.patch_embed = PatchProjection(visual.patch_embed.proj)
+        for block in visual.blocks:
+            block.attn = FusedRopeAttention(block.attn, self._kernels)
         self.visual = visual
 
     def encode(self, pixels: Pixels) -> Tensor:

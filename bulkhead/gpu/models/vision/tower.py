@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from bulkhead.gpu.layers.parameter import unbound
 from bulkhead.gpu.models.transformers_backend.definition import without_weights
 from bulkhead.gpu.runner.staging import upload
+from bulkhead.kernels.bundle import Kernels
 from bulkhead.messages.model import VisionSpec
 
 Pixels: TypeAlias = dict[str, Tensor]
@@ -22,9 +23,11 @@ ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION,
 class Tower(nn.Module):
     """Every rank holds the whole tower. Its modules have the checkpoint's names."""
 
-    def __init__(self, spec: VisionSpec, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, spec: VisionSpec, device: torch.device, dtype: torch.dtype, kernels: Kernels
+    ) -> None:
         super().__init__()
-        self.spec, self._device, self._dtype = spec, device, dtype
+        self.spec, self._device, self._dtype, self._kernels = spec, device, dtype, kernels
         with without_weights():
             self.build(spec.config)
         stored = self.state_dict().keys()
