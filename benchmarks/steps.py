@@ -11,12 +11,14 @@ import argparse
 import itertools
 import random
 import time
-from collections import deque
-from collections.abc import Iterator
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from msgspec.structs import replace
+from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity
 
 from bulkhead.config.resolve import resolve_flags
@@ -93,13 +95,13 @@ class Streams:
         with torch.profiler.profile(activities=[activity]) as profile:
             yield
             self._finish()
-        kernels = [
-            (each.device_time_total if on_gpu else each.self_cpu_time_total, each.count, each.key)
-            for each in profile.key_averages()
-        ]
-        print(f"{sum(spent for spent, _, _ in kernels) / repeats:9.1f} µs {unit} in kernels")
-        for spent, launches, name in sorted(kernels, reverse=True)[:PROFILED_KERNELS]:
-            print(f"{spent / repeats:9.1f} {launches / repeats:5.0f}x {name[:90]}")
+        spent, launches = defaultdict[str, float](float), Counter[str]()
+        for name, microseconds in _own_times(profile.events(), on_gpu):
+            spent[name] += microseconds / repeats
+            launches[name] += 1
+        print(f"{sum(spent.values()):9.1f} µs {unit} in kernels")
+        for name in sorted(spent, key=lambda name: -spent[name])[:PROFILED_KERNELS]:
+            print(f"{spent[name]:9.1f} {launches[name] / repeats:5.0f}x {name[:90]}")
 
     def _finish(self) -> None:
         while self._in_flight:
@@ -110,6 +112,17 @@ class Streams:
         self._in_flight.append(runner.sample(runner.forward(runner.check(step))))
         if len(self._in_flight) == 2:
             self._in_flight.popleft().wait(0)
+
+
+def _own_times(events: Iterable[Any], on_gpu: bool) -> Iterator[tuple[str, float]]:
+    """A kernel may start early and wait for the one before it, which does not count as its time."""
+    if not on_gpu:
+        yield from ((event.key, event.self_cpu_time_total) for event in events)
+        return
+    kernels, busy_until = (e for e in events if e.device_type == DeviceType.CUDA), 0.0
+    for kernel in sorted(kernels, key=lambda kernel: kernel.time_range.end):
+        yield kernel.key, kernel.time_range.end - max(kernel.time_range.start, busy_until)
+        busy_until = kernel.time_range.end
 
 
 def make_parser(description: str) -> argparse.ArgumentParser:
