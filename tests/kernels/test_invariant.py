@@ -20,6 +20,7 @@ from bulkhead.kernels import lora
 from bulkhead.kernels.bundle import Kernels
 from bulkhead.kernels.cpu.bundle import InvariantNativeKernels
 from bulkhead.kernels.lora import tiles_of
+from bulkhead.kernels.matrices import Format
 from bulkhead.kernels.triton_ops import invariant, routing, striped_attention, tilings
 from bulkhead.kernels.triton_ops.bundle import InvariantTritonKernels, TritonKernels
 from bulkhead.kernels.triton_ops.gemm import multiply
@@ -71,6 +72,20 @@ def test_every_tiling_of_a_product_has_the_same_sums(half, kind):
     )
     assert all(torch.equal(first, other) for other in others)
     assert_close(KERNELS.project(hidden, matrix, SILU), Kernels().project(hidden, matrix, SILU))
+
+
+@pytest.mark.parametrize(
+    ("outputs", "tokens", "fastest"),
+    [
+        (4096, 64, (32, 64)),
+        (6144, 256, (128, 128)),
+        (24576, 128, (128, 256)),
+        (24576, 256, (128, 128)),
+    ],
+)
+def test_the_chosen_tile_is_the_fastest_on_hopper(monkeypatch, outputs, tokens, fastest):
+    monkeypatch.setattr(invariant, "processors", lambda _: 132)
+    assert invariant.choose_tiling.__wrapped__(Format.PLAIN, outputs, tokens, None)[:2] == fastest
 
 
 def test_a_product_whatever_the_number_of_tokens(half):

@@ -37,13 +37,16 @@ TILINGS[Format.PLAIN] += [
 BUSY_SHARE = 0.7
 """A matrix takes the largest tile that gives a program to this share of the processors."""
 
+TAIL_WAVES = 1.5
+"""The largest tile takes twice as long as the next, so it loses between one wave and this many."""
+
 
 @functools.cache
 def choose_tiling(form: Format, outputs: int, tokens: int, device: torch.device) -> Tiling:
     smallest, *larger = TILINGS[form]
-    enough = BUSY_SHARE * processors(device)
     for tiling in reversed(larger):
-        if tokens // tiling.tokens * triton.cdiv(outputs, tiling.outputs) >= enough:
+        waves = tokens // tiling.tokens * triton.cdiv(outputs, tiling.outputs) / processors(device)
+        if waves >= BUSY_SHARE and not (tiling == larger[-1] and 1 < waves < TAIL_WAVES):
             return tiling._replace(invariant=True)
     return smallest._replace(invariant=True)
 
