@@ -18,7 +18,6 @@ from typing import Any
 
 import torch
 from msgspec.structs import replace
-from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity
 
 from bulkhead.config.resolve import resolve_flags
@@ -119,7 +118,7 @@ def _own_times(events: Iterable[Any], on_gpu: bool) -> Iterator[tuple[str, float
     if not on_gpu:
         yield from ((event.key, event.self_cpu_time_total) for event in events)
         return
-    kernels, busy_until = (e for e in events if e.device_type == DeviceType.CUDA), 0.0
+    kernels, busy_until = (e for e in events if e.device_type.name == "CUDA"), 0.0
     for kernel in sorted(kernels, key=lambda kernel: kernel.time_range.end):
         yield kernel.key, kernel.time_range.end - max(kernel.time_range.start, busy_until)
         busy_until = kernel.time_range.end

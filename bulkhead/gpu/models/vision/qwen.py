@@ -47,8 +47,8 @@ class FusedRopeAttention(nn.Module):
         queries = self._kernels.rotate_and_store(
             q, k, v, angles.float(), slots, keys, values, norms=None, eps=0.0
         )
-        by_head = (each.transpose(0, 1)[None] for each in (queries, keys, values))
-        attended = F.scaled_dot_product_attention(*by_head)[0].transpose(0, 1)
+        q, k, v = (each.transpose(0, 1)[None] for each in (queries, keys, values))
+        attended = F.scaled_dot_product_attention(q, k, v)[0].transpose(0, 1)
         out: Tensor = self.proj(attended.flatten(1))
         return out
 
