@@ -1,6 +1,8 @@
 """Every backend against the definition, across each boundary."""
 
+import sys
 from functools import partial
+from unittest import mock
 
 import attrs
 import numpy as np
@@ -222,3 +224,22 @@ def test_one_prefill_graph_serves_every_step_of_its_bucket(paged, monkeypatch, w
         out, tokens = replay(), sum(step[2])
         assert out.isfinite().all()
         assert_close(out[:tokens], made.by_definition(queries[:tokens], *step))
+
+
+def test_a_hurried_executor_prefills_without_flashinfer_as_its_graphs_do(device, monkeypatch):
+    """An import or a compilation would stall every stream for seconds."""
+    if device.type == "cpu":
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
+    monkeypatch.setitem(sys.modules, "bulkhead.kernels.flashinfer", None)
+    monkeypatch.setattr(attention, "attend", attend := mock.Mock(wraps=attention.attend))
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float16
+    made = PagedAttention(
+        "flashinfer", heads(2, 1, 64), dtype, np.add(*MIXED).tolist(), page_size=16
+    )
+    step, queries = (range(len(MIXED[0])), *MIXED), made.queries(sum(MIXED[1]))
+    made.backend.set_hurried(True)
+    assert_close(made.plan(*step)(queries), made.by_definition(queries, *step))
+    assert "planned_splits" in attend.call_args.kwargs
+    made.backend.set_hurried(False)
+    with pytest.raises(ImportError):
+        made.plan(*step)

@@ -27,6 +27,7 @@ class LateWarmUp:
         self.done = False
         self._config, self._runner = prepared.config, prepared.runner
         self._steps, self._began = 0, time.monotonic()
+        self._runner.backend.set_hurried(True)
 
     @property
     def estimate_s(self) -> float:
@@ -51,6 +52,7 @@ class LateWarmUp:
         return time.monotonic() - self._began
 
     def _import_flashinfer(self) -> None:
-        """Spares the first long prompt the wait. An eager step would be starved of the GIL."""
+        """It comes last because it would starve an eager step or a capture of the GIL."""
         torch.cuda.set_device(self._config.gpu_id)
         importlib.import_module("bulkhead.kernels.flashinfer")
+        self._runner.backend.set_hurried(False)

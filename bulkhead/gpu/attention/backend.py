@@ -59,6 +59,9 @@ class AttentionBackend(Protocol):
         read on the device.
         """
 
+    def set_hurried(self, hurried: bool) -> None:
+        """While hurried, a prefill takes a slower kernel rather than wait for a library to load."""
+
 
 @attrs.frozen
 class LayerBackends:
@@ -77,6 +80,10 @@ class LayerBackends:
 
         return attend
 
+    def set_hurried(self, hurried: bool) -> None:
+        for backend in self.layers:
+            backend.hurried = hurried
+
 
 class BaseAttentionBackend(ABC):
     """Serves one kind of layer.
@@ -92,6 +99,7 @@ class BaseAttentionBackend(ABC):
         self, config: DeviceConfig, rows: InputBatch, spec: AttentionSpec, cache_group: int
     ) -> None:
         """`spec` has this rank's heads."""
+        self.hurried = False
         self._spec, self._heads = spec, spec.heads
         self._tables, self._host_pages = (
             rows.group_tables[cache_group],

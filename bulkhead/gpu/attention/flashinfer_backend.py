@@ -1,6 +1,7 @@
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
+import attrs
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -10,7 +11,7 @@ from bulkhead.gpu.attention import page_lists
 from bulkhead.gpu.attention.backend import AttendAbsorbed, AttendPieces
 from bulkhead.gpu.attention.triton_backend import FillHeads, TritonBackend
 from bulkhead.gpu.memory.kv_pool import LayerKV
-from bulkhead.gpu.runner.checks import HostBatch
+from bulkhead.gpu.runner.checks import Bucket, HostBatch
 from bulkhead.gpu.runner.input_batch import InputBatch
 from bulkhead.gpu.runner.staging import overwrite, stage, upload
 from bulkhead.kernels import support
@@ -29,8 +30,8 @@ class FlashInferBackend(TritonBackend):
     prefills are; `support.MLA` keeps it from decodes where theirs may not be. Nor can a prefill
     graph use it, since its launches differ from one plan to the next.
 
-    FlashInfer is imported by the first step that needs it. No fork server can do that, and a
-    hurried executor must not wait for it.
+    FlashInfer is imported by the first step that needs it, since no fork server can do that. The
+    import takes seconds, so a hurried executor prefills on Triton meanwhile.
     """
 
     def __init__(
@@ -49,9 +50,7 @@ class FlashInferBackend(TritonBackend):
             self._page_list = rows.tables.pages.new_empty(rows.tables.pages.numel())
 
     @cached_property
-    def _prefill(self) -> "PagedPrefill | None":
-        if self._heads.latent or self._assigned.prefill == "Triton":
-            return None
+    def _prefill(self) -> "PagedPrefill":
         from bulkhead.kernels.flashinfer import PagedPrefill
 
         version: Literal["fa2", "fa3"] = "fa3" if self._assigned.prefill == "FA3" else "fa2"
@@ -75,8 +74,13 @@ class FlashInferBackend(TritonBackend):
 
     def _plan_fill(self, batch: HostBatch, sequences: Sequences, *, prefills: bool) -> FillHeads:
         needs_triton = batch.bucket or self._is_bidirectional(batch)
-        if needs_triton or not prefills or (kernel := self._prefill) is None:
+        if needs_triton or not prefills or self._assigned.prefill == "Triton":
             return super()._plan_fill(batch, sequences, prefills=prefills)
+        if self.hurried:  # as a prefill graph would, since only that variant has been compiled
+            rows = self._limits.max_running_requests
+            bucket = Bucket(self._limits.step_tokens, decodes=rows, prompts=rows, sequences=rows)
+            return super()._plan_fill(attrs.evolve(batch, bucket=bucket), sequences, prefills=True)
+        kernel = self._prefill
         rest, page_size = (
             page_lists.select(batch, slice(batch.decodes, None)),
             self._limits.page_size,

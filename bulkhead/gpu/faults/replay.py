@@ -97,6 +97,9 @@ class TracedBackend:
         attend = self._backend.plan(batch, sequences)
         return self._tracer.traced(self._name, attend)
 
+    def set_hurried(self, hurried: bool) -> None:
+        self._backend.set_hurried(hurried)
+
 
 def replay(dump: CrashDump, announce: Callable[[ReplayPoint], None]) -> None:
     """Runs the steps. The last point has a `kind` if a fault was caught, and is otherwise empty."""
