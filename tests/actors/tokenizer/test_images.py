@@ -36,7 +36,7 @@ async def test_an_allowed_host_is_fetched_through_a_redirect(media):
     ("path", "problem", "requests"),
     [
         ("to/http://localhost:PORT/cat", "http://localhost is not among", 1),
-        ("to/ftp://127.0.0.1:PORT/cat", "ftp://127.0.0.1 is not among", 1),
+        ("to/ftp://127.0.0.1:PORT/cat", "only http and https.*leads to ftp:", 1),
         ("loop", "redirects more than 5 times", 6),
         ("missing", "status 404", 1),
         ("endless", "more than 100000 bytes", 1),

@@ -38,8 +38,9 @@ class Fetcher:
 
     async def _follow(self, client: httpx.AsyncClient, url: httpx.URL) -> bytes:
         for _ in range(1 + MAX_REDIRECTS):
-            host = url.raw_host.decode()
-            if url.scheme not in ("http", "https") or host not in self._allowed:
+            if url.scheme not in ("http", "https"):
+                raise BadImage(f"only http and https are fetched, and it leads to {url.scheme}:")
+            if (host := url.raw_host.decode()) not in self._allowed:
                 raise BadImage(f"{url.scheme}://{host} is not among the --allowed-media-domains")
             async with client.stream("GET", url, headers={"Accept-Encoding": "identity"}) as reply:
                 if reply.next_request is None:
