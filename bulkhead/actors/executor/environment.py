@@ -14,6 +14,8 @@ def executor_environment(executor: ExecutorConfig, state_dir: str) -> dict[str, 
     kernels = Path(state_dir, "kernels")
     return {
         "TRITON_CACHE_DIR": str(kernels / "triton"),
+        # The kernels were tuned with it. Triton 3.9 warns if it is unset, and 3.10 turns it off.
+        "TRITON_DEFAULT_FP_FUSION": "1",
         "FLASHINFER_WORKSPACE_BASE": str(kernels / "flashinfer"),
         CACHE_VARIABLE: str(kernels / "native"),
         # Steps of ever-changing size would otherwise fragment memory far past the measured peak.
