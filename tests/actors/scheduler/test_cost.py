@@ -3,6 +3,8 @@
 import gc
 import sys
 
+import pytest
+
 from bulkhead.actors.scheduler import admission
 from bulkhead.actors.scheduler.cache.radix_cache import RadixCache
 from bulkhead.messages.base import pack, unpack
@@ -32,9 +34,10 @@ def lines_run(work):
     return lines
 
 
-def decoding(rows, queued=0, cached_pages=0):
+def decoding(rows, queued=0, cached_pages=0, window=None):
     pool_tokens = 16 * (cached_pages or 4 * rows)
-    driver = Driver(pool_tokens, max_running_requests=rows, page_size=16, prefill_tokens=16384)
+    limits = {"max_running_requests": rows, "page_size": 16, "prefill_tokens": 16384}
+    driver = Driver(pool_tokens, window=window, **limits)
     driver.run(*(request(-id, [id] * 256, 1) for id in range(1, cached_pages // 16 + 1)))
     driver.tell(*(request(id, [id] * (1 + id % 16), 40) for id in range(rows + queued)))
     for _ in range(3):
@@ -57,9 +60,10 @@ def lines_per_row(rows, **load):
     return lines / STEPS / rows
 
 
-def test_a_takeover_takes_no_step_for_each_cached_page_before_streams_go_on():
+@pytest.mark.parametrize("window", [None, 64])
+def test_a_takeover_takes_no_step_for_each_cached_page_before_streams_go_on(window):
     def lines(cached_pages):
-        driver = decoding(8, cached_pages=cached_pages)
+        driver = decoding(8, cached_pages=cached_pages, window=window)
         driver.kill_executor()
         driver.promote()
         return lines_run(lambda: driver.scheduler.receive(Verified(b""), 0.0))

@@ -8,6 +8,8 @@ the tree's nodes. No more requests run than its pool has room for, so it never c
 
 from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict
+from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple, TypeAlias
 
 import attrs
@@ -145,9 +147,9 @@ class CacheGroup(ABC):
             self._remove_evictable(page)
             self.pool.release(page)
 
-    def evictable_nodes(self) -> list[TreeNode]:
+    def evictable_nodes(self) -> Iterator[TreeNode]:
         """The nodes whose attached page nothing holds."""
-        return [self._nodes[page] for page in (*self._unlikely, *self._likely)]
+        return map(self._nodes.__getitem__, chain(self._unlikely, self._likely))
 
     def hold(self, page: int) -> None:
         """Keeps a page from being reused, until `drop`."""

@@ -7,7 +7,7 @@ in use (in a request's table, or kept until a step or a copy has finished with i
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
-from itertools import chain
+from itertools import chain, filterfalse
 
 from bulkhead.actors.scheduler.cache.group import (
     RECENT_SHARE,
@@ -260,7 +260,7 @@ class KVCacheManager:
     def evictable_nodes(self) -> list[TreeNode]:
         """The nodes with an evictable page in any group, each once."""
         others = (group.evictable_nodes() for group in self.secondary.values())
-        in_use = (node for node in chain.from_iterable(others) if node not in self.tree.evictable)
+        in_use = filterfalse(self.tree.evictable.__contains__, chain.from_iterable(others))
         return [*self.tree.evictable, *dict.fromkeys(in_use)]
 
     def describe(self, nodes: Collection[TreeNode]) -> Verify:
