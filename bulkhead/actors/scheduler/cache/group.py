@@ -149,6 +149,7 @@ class CacheGroup(ABC):
 
     def evictable_nodes(self) -> Iterator[TreeNode]:
         """The nodes whose attached page nothing holds."""
+        # Unlike a comprehension, this loops in C. Every stream waits for it at a takeover.
         return map(self._nodes.__getitem__, chain(self._unlikely, self._likely))
 
     def hold(self, page: int) -> None:
