@@ -25,7 +25,7 @@ def rows_of(
 
 @triton.jit
 def fast_sigmoid(logit):
-    """Approximates the division, which is most of the cost of `tl.sigmoid`."""
+    """Approximates the division, which would take a tenth of a long gated product's time."""
     if _COMPILED:
         sigmoid = tl.inline_asm_elementwise(
             "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;",
@@ -37,8 +37,8 @@ def fast_sigmoid(logit):
 
 
 @triton.jit
-def apply_gate(gate, up, ACTIVATION: tl.constexpr, APPROXIMATE: tl.constexpr = False):
-    """Applies a `types.Activation`, in float32. APPROXIMATE is for the sigmoid's division."""
+def apply_gate(gate, up, ACTIVATION: tl.constexpr):
+    """Applies a `types.Activation`, in float32."""
     limit: tl.constexpr = ACTIVATION.limit
     if limit is not None:  # written so that a NaN stays one
         gate = tl.where(gate > limit, limit, gate)
@@ -49,7 +49,7 @@ def apply_gate(gate, up, ACTIVATION: tl.constexpr, APPROXIMATE: tl.constexpr = F
         logit = gate * (gate * gate * ACTIVATION.cubic + ACTIVATION.slope)
     else:
         logit = gate * ACTIVATION.slope
-    return gate * (fast_sigmoid(logit) if APPROXIMATE else tl.sigmoid(logit)) * up
+    return gate * fast_sigmoid(logit) * up
 
 
 @triton.jit

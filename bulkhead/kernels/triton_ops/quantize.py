@@ -36,7 +36,7 @@ def _quantize(
     hidden = tl.load(source, valid, 0.0).to(tl.float32)
     if ACTIVATION is not None:
         up = tl.load(source + WIDTH, valid, 0.0).to(tl.float32)
-        hidden = apply_gate(hidden, up, ACTIVATION, True)
+        hidden = apply_gate(hidden, up, ACTIVATION)
     rounded, scale = round_to_fp8(hidden)
     tl.store(values + token[:, None] * WIDTH + column, rounded, valid)
     tl.store(scales + group * padded + token, scale, token < tokens)

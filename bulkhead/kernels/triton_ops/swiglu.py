@@ -40,8 +40,7 @@ def _swiglu(
             both = tl.dot(left, right.T, both)
         gate, up = both.reshape(TOKENS, 2, OUTPUTS).permute(0, 2, 1).split()
         token, output = _corner(stored, down, across, TOKENS, OUTPUTS)
-        # An exact division would cost a tenth of the kernel's time.
-        out.store([token, output], apply_gate(gate, up, ACTIVATION, True).to(out.dtype))
+        out.store([token, output], apply_gate(gate, up, ACTIVATION).to(out.dtype))
         stored += programs
 
 

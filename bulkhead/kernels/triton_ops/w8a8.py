@@ -185,7 +185,7 @@ def _multiply_fp8(
             up += tl.load(bias + width, column < width, 0.0).to(tl.float32)
     if gated:
         tl.static_assert(SPLITS == 1)
-        total = apply_gate(total, up, ACTIVATION, True)
+        total = apply_gate(total, up, ACTIVATION)
     elif weights is not None:
         total *= weight
     if out_scales is not None:
