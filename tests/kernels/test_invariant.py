@@ -21,7 +21,13 @@ from bulkhead.kernels.bundle import Kernels
 from bulkhead.kernels.cpu.bundle import InvariantNativeKernels
 from bulkhead.kernels.lora import tiles_of
 from bulkhead.kernels.matrices import Format
-from bulkhead.kernels.triton_ops import invariant, routing, striped_attention, tilings
+from bulkhead.kernels.triton_ops import (
+    invariant,
+    persistent_gemm,
+    routing,
+    striped_attention,
+    tilings,
+)
 from bulkhead.kernels.triton_ops.bundle import InvariantTritonKernels, TritonKernels
 from bulkhead.kernels.triton_ops.gemm import multiply
 from bulkhead.kernels.types import GELU, SILU, Routing
@@ -97,6 +103,24 @@ def test_a_product_whatever_the_number_of_tokens(half):
     assert is_invariant(partial(KERNELS.project, matrix=matrix, activation=GELU), hidden, counts)
     usual = partial(TritonKernels().project, matrix=matrix, activation=GELU)
     assert not is_invariant(usual, hidden, counts)
+
+
+@pytest.mark.parametrize("activation", [None, SILU, GELU], ids=["plain", "silu", "gelu"])
+def test_the_persistent_kernel_has_the_same_sums_as_the_tilings(half, activation):
+    on_gpu = half is torch.bfloat16
+    tokens, outputs, inputs = (4100, 4112, 4104) if on_gpu else (1030, 272, 72)
+    matrix = random_matrix("plain", (outputs, inputs), half, biased=False)
+    hidden = torch.randn(tokens, inputs, dtype=half)
+    assert persistent_gemm.suits(hidden, matrix, activation)
+    product = partial(KERNELS.project, matrix=matrix, activation=activation)
+    assert is_invariant(product, hidden, [1, 65, 257, 1023, 1024] if on_gpu else [1, 65])
+    assert_close(product(hidden), Kernels().project(hidden, matrix, activation))
+
+
+def test_a_long_product_of_columns_that_are_not_aligned(half):
+    matrix = random_matrix("plain", (16, 64), half, biased=False)
+    hidden = torch.randn(persistent_gemm.FEWEST_TOKENS, 72, dtype=half)[:, 4:68]
+    assert torch.equal(KERNELS.project(hidden, matrix), KERNELS.project(hidden.clone(), matrix))
 
 
 @pytest.mark.parametrize("kind", ["plain", "fp8-blocks", "mxfp4"])

@@ -5,9 +5,10 @@ import torch
 
 from bulkhead.kernels.bundle import Kernels
 from bulkhead.kernels.matrices import FP8, Format, Matrix, dequantize, pack_int4, pack_nvfp4
-from bulkhead.kernels.triton_ops import linear, swiglu
+from bulkhead.kernels.triton_ops import linear, persistent_gemm
 from bulkhead.kernels.triton_ops.layers import add_rms_norm
-from bulkhead.kernels.triton_ops.linear import SWIGLU_TOKENS, TILINGS, project
+from bulkhead.kernels.triton_ops.linear import TILINGS, project
+from bulkhead.kernels.triton_ops.persistent_gemm import FEWEST_TOKENS
 from bulkhead.kernels.types import GELU, SILU
 from tests.kernels.matrices import FOUR_BIT_KINDS, FP8_KINDS, random_matrix, replayed, warm_up
 from tests.kernels.tables import assert_close
@@ -49,15 +50,17 @@ def test_a_long_gated_product_is_fused_if_its_rows_are_aligned(
     device, kind, width, inputs, monkeypatch
 ):
     activation = GELU if kind == "plain" else SILU
-    calls, fused = [], swiglu.swiglu
-    monkeypatch.setattr(swiglu, "swiglu", lambda *args: calls.append(args) or fused(*args))
+    calls, fused = [], persistent_gemm.multiply
+    monkeypatch.setattr(
+        persistent_gemm, "multiply", lambda *args: calls.append(args) or fused(*args)
+    )
     matrix = random_matrix(kind, (2 * width, inputs), torch.float16, biased=False)
-    hidden = torch.randn(max(SWIGLU_TOKENS, EXPANDED) + 2, inputs, dtype=torch.float16)
+    hidden = torch.randn(max(FEWEST_TOKENS, EXPANDED) + 2, inputs, dtype=torch.float16)
     assert_close(project(hidden, matrix, activation), expected(hidden, matrix, activation))
     assert len(calls) == (width % 8 == inputs % 8 == 0)
 
 
-@pytest.mark.parametrize("tokens", [1, 2, SWIGLU_TOKENS])
+@pytest.mark.parametrize("tokens", [1, 2, FEWEST_TOKENS])
 @ACTIVATIONS
 def test_a_gate_far_from_zero_saturates_and_a_nan_stays_one(device, tokens, activation):
     gates = torch.tensor([-6e4, -100, -8, 0, 8, 100, 6e4, torch.nan], dtype=torch.float16)

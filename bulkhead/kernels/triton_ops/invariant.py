@@ -18,7 +18,7 @@ from bulkhead.kernels.edits import Edited
 from bulkhead.kernels.matrices import Format, Matrix
 from bulkhead.kernels.triton_ops import experts as fused
 from bulkhead.kernels.triton_ops import linear as tuned
-from bulkhead.kernels.triton_ops import lora, routing, sampling
+from bulkhead.kernels.triton_ops import lora, persistent_gemm, routing, sampling
 from bulkhead.kernels.triton_ops.gemm import Tiling, multiply
 from bulkhead.kernels.triton_ops.hardware import processors
 from bulkhead.kernels.types import Activation, LogitsIndices, RowTables
@@ -52,6 +52,8 @@ def choose_tiling(form: Format, outputs: int, tokens: int, device: torch.device)
 
 
 def project(hidden: Tensor, matrix: Matrix, activation: Activation | None = None) -> Tensor:
+    if persistent_gemm.suits(hidden, matrix, activation):
+        return persistent_gemm.multiply(hidden, matrix.values, activation)
     tokens = next((most for most in TOKEN_CLASSES if len(hidden) <= most), 2 * TOKEN_CLASSES[-1])
     tiling = choose_tiling(matrix.format, matrix.outputs, tokens, hidden.device)
     return multiply(hidden, matrix, tiling, 1, hidden.dtype, activation)[:, 0]
@@ -63,7 +65,7 @@ def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 def size_classes() -> set[int]:
     """The fewest tokens that reach each compiled variant of `project`."""
-    return {1, *(most + 1 for most in TOKEN_CLASSES)}
+    return {1, persistent_gemm.FEWEST_TOKENS, *(most + 1 for most in TOKEN_CLASSES)}
 
 
 route = functools.partial(routing.route, few_tokens=math.inf)

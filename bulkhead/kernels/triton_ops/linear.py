@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from bulkhead.kernels.matrices import Format, Matrix
-from bulkhead.kernels.triton_ops import four_bit, swiglu
+from bulkhead.kernels.triton_ops import four_bit, persistent_gemm
 from bulkhead.kernels.triton_ops.gemm import (
     Tiling,
     Tilings,
@@ -55,9 +55,6 @@ TILINGS = {
     Format.NVFP4: _FOUR_BIT,
 }
 
-SWIGLU_TOKENS = 1024
-"""With fewer tokens, the tiles of the `swiglu` kernel fill the GPU too unevenly."""
-
 
 def project(hidden: Tensor, matrix: Matrix, activation: Activation | None = None) -> Tensor:
     tokens, form = len(hidden), matrix.format
@@ -73,9 +70,8 @@ def project(hidden: Tensor, matrix: Matrix, activation: Activation | None = None
             return _by_tiles(hidden, matrix, activation, most)
     if form is not Format.PLAIN:
         matrix = _expanded(matrix, hidden)
-    long = tokens >= SWIGLU_TOKENS and _tuned_for(hidden.device)
-    if activation and long and swiglu.accepts(hidden, matrix):
-        return swiglu.swiglu(hidden, matrix.values, activation)
+    if activation and persistent_gemm.suits(hidden, matrix, activation):
+        return persistent_gemm.multiply(hidden, matrix.values, activation)
     return _by_cublas(hidden, matrix, activation)
 
 
@@ -88,7 +84,8 @@ def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 def size_classes(form: Format) -> set[int]:
     """The fewest tokens that reach each compiled variant, and the most whose gate is stored."""
-    return {1, 2, *(most + 1 for most in TILINGS[form]), SWIGLU_TOKENS - 1, SWIGLU_TOKENS}
+    fused = persistent_gemm.FEWEST_TOKENS
+    return {1, 2, *(most + 1 for most in TILINGS[form]), fused - 1, fused}
 
 
 def _tuned_for(device: torch.device) -> bool:
