@@ -12,10 +12,10 @@ from bulkhead.kernels.activations import WEIGHT_ONLY_TOKENS, Fp8Activations
 from bulkhead.kernels.bundle import Kernels
 from bulkhead.messages.config import StartError
 from bulkhead.storage.keys import Namespace
-from tests.gpu.families import edit, twin_of, write_family
+from tests.gpu.families import edit, twin_of, write_family, write_for_ranks
 from tests.gpu.loader.test_weights import filled
 from tests.gpu.oracle import relative_error
-from tests.gpu.ranks import BOTH, TP2, Ranks
+from tests.gpu.ranks import BOTH, PP2, TP2, Ranks
 from tests.gpu.replica import Replica, configure, oracle_logits, random_prompts
 
 FP8_KV = "--kv-cache-dtype fp8_e4m3"
@@ -58,6 +58,18 @@ def test_fp8_activations_stay_close_on_two_ranks(tmp_path):
     write_family("llama-fp8-static", tmp_path, num_attention_heads=4, num_key_value_heads=2)
     ranks = Ranks(configure(tmp_path, f"--dtype float32 --fp8-activations always {TP2}"))
     assert 0.002 < error_of(ranks, tmp_path, [20]) < 0.2
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("layout", [TP2, PP2], ids=["TP", "PP"])
+def test_fp8_activations_in_two_ranks_graphs_err_as_the_reference_does(two_ranks, tmp_path, layout):
+    write_for_ranks("llama-fp8-static", tmp_path)
+    flags = "--max-running-requests 4 --chunked-prefill-size 16 --max-total-tokens 1024"
+    flags, lengths = f"{flags} --dtype bfloat16 --fp8-activations where-faster", [90, 1, 21]
+    found = error_of(two_ranks(tmp_path, f"{flags} {layout}"), tmp_path, lengths)
+    on_the_cpu = Replica(configure(tmp_path, f"{flags} --attention-backend torch"))
+    reference = error_of(on_the_cpu, tmp_path, lengths)
+    assert reference / 2 < found < 2 * reference
 
 
 def test_a_lone_token_is_not_rounded_and_only_attention_leaves_that_to_the_product(tmp_path):

@@ -118,6 +118,7 @@ def test_two_ranks_with_graphs(two_ranks, tmp_path, family, layout):
     """Short chunks, since longer ones have kernels of their own to compile."""
     write_for_ranks(family, tmp_path, decisive=family == "gpt-oss")
     flags = "--max-running-requests 4 --chunked-prefill-size 16 --max-total-tokens 1024"
+    flags += " --fp8-activations never"  # as in the oracle; `test_fp8` has two ranks that round
     ranks, prompts = two_ranks(tmp_path, f"{flags} {layout}"), random_prompts([90, 1, 21])
     outputs, logits = ranks.generate(prompts, [12, 9, 6])
 
