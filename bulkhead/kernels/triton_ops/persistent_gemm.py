@@ -1,4 +1,4 @@
-"""Multiplies many tokens by a 16-bit matrix on Hopper. Of a gated one, only the result is stored.
+"""A persistent GEMM for many tokens and 16-bit weights on Hopper, which can fuse the activation.
 
 One program stays on each processor and takes tile after tile, so that the copy engine (TMA) loads
 the next while the last is stored. The result has the same bits as an invariant tiling's in `gemm`.
@@ -15,7 +15,7 @@ from bulkhead.kernels.triton_ops.hardware import capability, processors
 from bulkhead.kernels.types import Activation
 
 TOKENS, ROWS, DEPTH = 128, 256, 64
-"""A tile. Its rows are the matrix's, and if that is gated, half of them are the gate's."""
+"""A tile's tokens, weight rows and inputs. With an activation, half of the rows are the gate's."""
 
 FEWEST_TOKENS = 1024
 """With fewer tokens, the tiles fill the GPU too unevenly."""
@@ -54,7 +54,7 @@ def _multiply_persistently(
 
 
 def suits(hidden: Tensor, matrix: Matrix, activation: Activation | None) -> bool:
-    """Whether the kernel can do this product, and is faster than `gemm`'s."""
+    """Whether the kernel can do this product, and the tokens are enough to make it worthwhile."""
     if len(hidden) < FEWEST_TOKENS or capability(hidden.device)[0] != 9:
         return False
     if matrix.format is not Format.PLAIN or hidden.itemsize != 2 or matrix.bias is not None:
@@ -70,6 +70,7 @@ def multiply(hidden: Tensor, weight: Tensor, activation: Activation | None) -> T
     width, outputs = len(weight) // parts, ROWS // parts
     out, describe = hidden.new_empty(tokens, width), TensorDescriptor.from_tensor
     tiles = triton.cdiv(tokens, TOKENS) * triton.cdiv(width, outputs)
+    # Fused multiply-adds would round the activation differently from `gemm`'s invariant tilings.
     _multiply_persistently[(min(tiles, processors(hidden.device)),)](
         describe(out, [TOKENS, ROWS // 2]), describe(hidden, [TOKENS, DEPTH]),
         describe(weight.view(parts, width, inputs), [parts, outputs, DEPTH]),
